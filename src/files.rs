@@ -1,0 +1,113 @@
+//! Reading small files, with a size limit and the path in every error.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+use regex::{Captures, Regex};
+use serde::de::DeserializeOwned;
+
+use crate::fault::{fault, refuse};
+
+/// The most that is read into memory as one config, tokenizer, log or pickle.
+pub const MAX_FILE_BYTES: u64 = 128 << 20;
+
+/// Opens a regular file. A pipe would block for ever, and could not be read twice.
+pub fn open(path: &Path) -> Result<File> {
+    let context = || format!("cannot read {}", path.display());
+    if !path.metadata().with_context(context)?.is_file() {
+        refuse!(Unreadable, "{} is not a regular file; give the path of a file", path.display());
+    }
+    File::open(path).with_context(context)
+}
+
+fn open_small(path: &Path) -> Result<File> {
+    let file = open(path)?;
+    if file.metadata()?.len() > MAX_FILE_BYTES {
+        refuse!(Unsupported, "{} is over the limit of 128 MiB for this kind of file", path.display());
+    }
+    Ok(file)
+}
+
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open_small(path)?.read_to_end(&mut bytes).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes)
+}
+
+/// A reader of UTF-8 that honours a byte-order mark.
+pub fn decoded(bytes: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    std::io::read_to_string(decoded(open_small(path)?))
+        .map_err(|error| fault!(Corrupt, "{}: {error}; save it as UTF-8", path.display()))
+}
+
+/// Parses JSON as Python writes it: a bare `NaN` or `Infinity` becomes the string `"NaN"`.
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    static TOKEN: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(NaN|-?Infinity)"#).expect("a valid pattern"));
+    serde_json::from_str(text).or_else(|_| {
+        let quote = |found: &Captures| found.get(1).map_or(&found[0], |_| "\"NaN\"").to_owned();
+        serde_json::from_str(&TOKEN.replace_all(text, quote))
+    })
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    parse_json(&read_text(path)?).map_err(|error| fault!(Corrupt, "{} is not valid JSON: {error}", path.display()))
+}
+
+/// The JSON in `path`, or null if there is no such file.
+pub fn read_json_if_present(path: &Path) -> Result<serde_json::Value> {
+    if path.exists() { read_json(path) } else { Ok(serde_json::Value::Null) }
+}
+
+/// The entries of a folder in name order; none if it cannot be listed.
+pub fn children(dir: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The path itself if it exists or holds no wildcard, else whatever matches it.
+pub fn expand(pattern: &Path) -> Result<Vec<PathBuf>> {
+    match pattern.to_str().filter(|text| text.contains(['*', '?', '[']) && !pattern.exists()) {
+        None => Ok(vec![pattern.to_owned()]),
+        Some(text) => {
+            let matches = glob::glob(text).map_err(|error| fault!(Usage, "{text} is not a valid pattern: {error}"))?;
+            Ok(matches.flatten().collect())
+        }
+    }
+}
+
+/// The last component of a path, for matching and for messages.
+pub fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The folder that holds `path`.
+pub fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// The path with links resolved as far as it exists, so that it is the same before and after its folder is made.
+pub fn canonical(path: &Path) -> PathBuf {
+    let resolved =
+        path.ancestors().find_map(|above| Some((above.canonicalize().ok()?, path.strip_prefix(above).ok()?)));
+    resolved.map_or(path.to_owned(), |(above, rest)| above.join(rest).components().collect())
+}
+
+/// Writes a file so that readers see all of it or none of it.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
+        let mut draft = tempfile::Builder::new().permissions(mode).tempfile_in(parent(&std::path::absolute(path)?))?;
+        std::io::Write::write_all(&mut draft, bytes)?;
+        draft.persist(path).map(drop).map_err(|failed| failed.error)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,11 @@
+//! stepwatch watches a language-model training run, scores each checkpoint itself and says when the run overfits.
+//!
+//! The library exists for the `stepwatch` binary and its tests. `docs/architecture.md` has the map of its modules.
+
+pub mod config;
+pub mod escape;
+pub mod fault;
+pub mod files;
+pub mod job;
+pub mod record;
+pub mod stats;

@@ -1,0 +1,298 @@
+//! The results that workers produce and the store keeps.
+
+use std::ops::{Deref, Range};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// The name of the training split, which no validation set may take.
+pub const TRAIN: &str = "train";
+
+/// A short, stable digest of any serialisable value.
+pub fn digest(value: &impl Serialize) -> String {
+    let bytes = serde_json::to_vec(value).expect("plain data serialises");
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&bytes))
+}
+
+/// Unix time in seconds.
+pub fn now() -> f64 {
+    chrono::Utc::now().timestamp_micros() as f64 / 1e6
+}
+
+/// Reads back a number that JSON may have written as `null` because it was not finite.
+fn real<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(f64::NAN))
+}
+
+/// A path that survives JSON even when it is not UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AnyPath(pub PathBuf);
+
+impl Deref for AnyPath {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Serialize for AnyPath {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.to_str() {
+            Some(text) => text.serialize(serializer),
+            None => self.as_os_str().as_bytes().serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for AnyPath {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a path")]
+        enum Written {
+            Text(PathBuf),
+            Number(u64),
+            Bytes(Vec<u8>),
+        }
+        Ok(Self(match Written::deserialize(deserializer)? {
+            Written::Text(path) => path,
+            Written::Number(number) => number.to_string().into(),
+            Written::Bytes(bytes) => std::ffi::OsString::from_vec(bytes).into(),
+        }))
+    }
+}
+
+/// One turn of a conversation. Other keys, such as tool calls, are kept for the chat template.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+    #[serde(flatten)]
+    pub extra: serde_json::Map<String, serde_json::Value>,
+}
+
+impl Message {
+    pub fn new(role: &str, content: impl Into<String>) -> Self {
+        Self { role: role.to_owned(), content: content.into(), extra: Default::default() }
+    }
+}
+
+/// A document, or a piece of a long one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Document {
+    Text(String),
+    Tokens(Vec<u32>),
+    Chat(Vec<Message>),
+    /// A prompt and its completion: one exchange for a chat model, running text for any other.
+    Completion(String, String),
+}
+
+/// The frozen text on which every checkpoint of a run is scored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub documents: Vec<Document>,
+    /// Sizes and times of the source files when the sample was taken.
+    pub source_stamp: String,
+    /// How many of these documents were also met in the training data, if that was read.
+    pub in_training: Option<usize>,
+}
+
+/// The unit of sampling error: a piece, or one window of a document that is scored whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unit {
+    /// Index into the sample's documents.
+    pub document: usize,
+    #[serde(deserialize_with = "real")]
+    pub nats: f64,
+    pub tokens: u64,
+    pub bytes: u64,
+    pub characters: u64,
+}
+
+/// One split of one checkpoint, as scored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scored {
+    pub split: String,
+    /// Equal for two results exactly when the same tokens were scored in the same windows.
+    pub protocol: String,
+    /// Equal for two results exactly when the text was the same, whatever the tokenizer.
+    pub text_hash: String,
+    pub context: usize,
+    pub units: Vec<Unit>,
+}
+
+/// The figures shown for a split. Margins are 95% half-widths.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Figures {
+    pub documents: u64,
+    pub tokens: u64,
+    pub bytes: u64,
+    pub characters: u64,
+    pub loss: f64,
+    pub perplexity: f64,
+    pub bpb: f64,
+    pub bpc: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perplexity_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bpb_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bpc_margin: Option<f64>,
+}
+
+/// What the trainer itself logged at one step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Logged {
+    pub step: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub train_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub val_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub val_bpb: Option<f64>,
+}
+
+impl Logged {
+    /// What the rows since the previous checkpoint come to: the mean training loss and the latest validation figures.
+    pub fn summary(step: u64, rows: &[Self]) -> Self {
+        let (sum, count) =
+            rows.iter().filter_map(|row| row.train_loss).fold((0.0, 0), |(sum, count), loss| (sum + loss, count + 1));
+        let latest = |figure: fn(&Self) -> Option<f64>| rows.iter().rev().find_map(figure);
+        Self {
+            step,
+            train_loss: (count > 0).then(|| sum / f64::from(count)),
+            val_loss: latest(|row| row.val_loss),
+            val_bpb: latest(|row| row.val_bpb),
+        }
+    }
+}
+
+/// What a checkpoint says about the run that it belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    /// The step at which the trainer means to stop.
+    pub last_step: Option<u64>,
+    /// How the trainer's way of saving hides overfitting, and the setting to change.
+    pub hides_overfitting: Option<String>,
+    pub own_train: Option<AnyPath>,
+    pub own_val: Option<AnyPath>,
+    /// Whether the checkpoints are adapters, whose base is scored as step 0.
+    pub adapter: bool,
+}
+
+/// One entry of a prompt sheet: `text` to continue, or `messages` to answer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prompt {
+    pub id: String,
+    /// For a conversation, its turns written out for reading.
+    pub text: String,
+    pub messages: Option<Vec<Message>>,
+    pub expected: Option<String>,
+}
+
+/// How continuations are chosen. A temperature of 0 is greedy.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Decoding {
+    pub max_new_tokens: usize,
+    pub temperature: f64,
+    pub seed: u64,
+    pub ignore_eos: bool,
+}
+
+impl Decoding {
+    /// Equal for two generations exactly when prompt and settings were the same.
+    pub fn protocol(&self, prompt: &Prompt) -> String {
+        digest(&(self, &prompt.text, &prompt.messages, &prompt.expected))
+    }
+}
+
+/// What a checkpoint wrote for one prompt. Spans count characters of `text`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Continuation {
+    pub text: String,
+    pub token_ids: Vec<u32>,
+    /// Whether a space joins `text` to the prompt. Some tokenizers drop it when they decode the ids alone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub space_before: bool,
+    /// Why the prompt was not run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped: Option<String>,
+    /// Whether the model ended the text itself.
+    pub stopped: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passed: Option<bool>,
+    pub repeated: Vec<Range<usize>>,
+    /// Absent when there was no training text to search.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copied: Option<Vec<Range<usize>>>,
+}
+
+/// How the whole sheet went at one checkpoint; each figure is a share of 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct SheetHealth {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repetition: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copied: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pass_rate: Option<f64>,
+}
+
+impl SheetHealth {
+    pub fn of(sheet: &[Continuation]) -> Self {
+        let share = |parts: &mut dyn Iterator<Item = (usize, usize)>| {
+            let (part, whole) = parts.fold((0, 0), |sum, next| (sum.0 + next.0, sum.1 + next.1));
+            (whole > 0).then(|| part as f64 / whole as f64)
+        };
+        let covered = |spans: &[Range<usize>], text: &str| (spans.iter().map(Range::len).sum(), text.chars().count());
+        Self {
+            repetition: share(&mut sheet.iter().map(|one| covered(&one.repeated, &one.text))),
+            copied: share(&mut sheet.iter().filter_map(|one| Some(covered(one.copied.as_ref()?, &one.text)))),
+            pass_rate: share(&mut sheet.iter().filter_map(|one| Some((usize::from(one.passed?), 1)))),
+        }
+    }
+}
+
+/// What a run's losses say about it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Diverged,
+    Overfitting,
+    ValRising,
+    AboveBest,
+    #[default]
+    Unknown,
+    TooEarly,
+    GapWidening,
+    Plateau,
+    Improving,
+}
+
+impl State {
+    pub const NAMES: [(Self, &str); 9] = [
+        (Self::Diverged, "diverged"),
+        (Self::Overfitting, "overfitting"),
+        (Self::ValRising, "val_rising"),
+        (Self::AboveBest, "above_best"),
+        (Self::Unknown, "unknown"),
+        (Self::TooEarly, "too_early"),
+        (Self::GapWidening, "gap_widening"),
+        (Self::Plateau, "plateau"),
+        (Self::Improving, "improving"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+
+    pub fn alerts(self) -> bool {
+        matches!(self, Self::Diverged | Self::Overfitting | Self::ValRising)
+    }
+}
