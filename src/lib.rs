@@ -7,5 +7,8 @@ pub mod escape;
 pub mod fault;
 pub mod files;
 pub mod job;
+pub mod layout;
+pub mod pickle;
 pub mod record;
 pub mod stats;
+pub mod weights;

@@ -1,0 +1,194 @@
+//! Folders written by transformers and PEFT: `save_pretrained`, and the Trainer's `checkpoint-N`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Checkpoint, Format, MAX_STEP};
+use crate::fault::{fault, refuse};
+use crate::files;
+use crate::pickle::Archive;
+use crate::record::Logged;
+
+pub(super) const STATE: &str = "trainer_state.json";
+pub(super) const ARGUMENTS: &str = "training_args.bin";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// In the order in which transformers looks for them.
+const WEIGHTS: [&str; 4] =
+    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+
+/// The limit that the safetensors format itself sets.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub(super) fn is_weights(name: &str) -> bool {
+    let shard = name.starts_with("model-") && name.contains("-of-") || name.starts_with("pytorch_model-");
+    shard || WEIGHTS.contains(&name) || ADAPTER_WEIGHTS.contains(&name)
+}
+
+pub(super) fn has_config(dir: &Path) -> bool {
+    dir.join("config.json").exists() || dir.join(ADAPTER_CONFIG).exists()
+}
+
+pub(super) fn is_model_file(name: &str) -> bool {
+    const NAMES: [&str; 9] = [
+        "config.json",
+        "generation_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "merges.txt",
+        ADAPTER_CONFIG,
+        STATE,
+        ARGUMENTS,
+    ];
+    is_weights(name)
+        || NAMES.contains(&name)
+        || name.ends_with(".safetensors")
+        || ["tokenizer.", "tokenizer_config", "chat_template"].iter().any(|start| name.starts_with(start))
+}
+
+pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
+    let present = |names: &[&str]| names.iter().map(|name| dir.join(name)).find(|path| path.exists());
+    let (format, config, listed) = match (present(&WEIGHTS), present(&ADAPTER_WEIGHTS)) {
+        (_, Some(adapter)) if dir.join(ADAPTER_CONFIG).exists() => (Format::Peft, ADAPTER_CONFIG, adapter),
+        (Some(model), _) => (Format::Transformers, "config.json", model),
+        (None, Some(_)) => refuse!(Incomplete, "{} has no {ADAPTER_CONFIG} yet", dir.display()),
+        (None, None) => return Err(no_weights(dir)),
+    };
+    let weights = if files::name(&listed).ends_with(".json") { shards(&listed)? } else { vec![listed] };
+    for path in &weights {
+        if !path.exists() {
+            refuse!(Incomplete, "{} is missing; wait for the save to end, or copy it again", path.display());
+        } else if path.extension().is_some_and(|end| end == "safetensors") {
+            safetensors_header(path)?;
+        } else {
+            Archive::open(path)?;
+        }
+    }
+
+    let mut found = Checkpoint::new(dir, format, weights);
+    found.facts.adapter = format == Format::Peft;
+    found.config = files::read_json_if_present(&dir.join(config))?;
+    if dir.join(STATE).exists() {
+        let state = read_trainer_state(&dir.join(STATE))?;
+        found.step = state.step.or(found.step);
+        found.facts.last_step = state.last_step;
+        found.logged = state.logged;
+    }
+    // These only refine defaults, so a file that cannot be read is as good as none.
+    if let Ok(archive) = Archive::open(&dir.join(ARGUMENTS)) {
+        let arguments = archive.pickle.root();
+        let length = ["max_length", "max_seq_length"].iter().find_map(|key| arguments.get(key)?.count());
+        found.training_length = length.filter(|&length| length > 0).map(|length| length as usize);
+        if arguments.get("save_strategy").and_then(|strategy| strategy.argument(0)?.str()) == Some("best") {
+            found.facts.hides_overfitting =
+                Some("the Trainer saves only when its metric improves; set save_strategy=\"steps\"".into());
+        }
+    }
+    Ok(found)
+}
+
+fn no_weights(dir: &Path) -> anyhow::Error {
+    let inside = files::children(dir).into_iter().flat_map(|path| [files::children(&path), vec![path]].concat());
+    if inside.into_iter().any(|path| files::name(&path).ends_with("_model_states.pt")) {
+        return fault!(
+            Unsupported,
+            "{} holds unconsolidated DeepSpeed shards; set stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py on it",
+            dir.display()
+        );
+    }
+    fault!(
+        Incomplete,
+        "{} holds no model weights; give a checkpoint or the folder that the trainer saves to",
+        dir.display()
+    )
+}
+
+fn shards(index: &Path) -> Result<Vec<PathBuf>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let names: BTreeSet<_> = files::read_json::<Index>(index)?.weight_map.into_values().collect();
+    if let Some(name) = names.iter().find(|name| name.contains('/')) {
+        refuse!(Corrupt, "{} names {name}, which is outside its folder; save the model again", index.display());
+    }
+    Ok(names.iter().map(|name| index.with_file_name(name)).collect())
+}
+
+/// The tensors that a safetensors file lists and where their data starts, once all of that data is there.
+pub fn safetensors_header(path: &Path) -> Result<(safetensors::tensor::Metadata, u64)> {
+    let file = files::open(path)?;
+    let length = file.metadata()?.len();
+    let cut_short = || {
+        fault!(
+            Incomplete,
+            "{} is cut short at {length} bytes; wait for the save to end, or copy it again",
+            path.display()
+        )
+    };
+    let mut size = [0; 8];
+    file.read_exact_at(&mut size, 0).map_err(|_| cut_short())?;
+    if size == *b"version " {
+        refuse!(Corrupt, "{} is a Git LFS pointer; run `git lfs pull`", path.display());
+    }
+    let size = u64::from_le_bytes(size);
+    if size > MAX_HEADER_BYTES {
+        refuse!(
+            Corrupt,
+            "{} is not a safetensors file: it claims a header of {size} bytes; save or copy it again",
+            path.display()
+        );
+    }
+    if size == 0 || 8 + size > length {
+        return Err(cut_short());
+    }
+    let mut header = vec![0; size as usize];
+    file.read_exact_at(&mut header, 8).map_err(|_| cut_short())?;
+    let listed: safetensors::tensor::Metadata = serde_json::from_slice(&header)
+        .map_err(|error| fault!(Corrupt, "{} has a damaged header: {error}; save or copy it again", path.display()))?;
+    if (listed.data_len() as u64).saturating_add(8 + size) > length {
+        return Err(cut_short());
+    }
+    Ok((listed, 8 + size))
+}
+
+pub struct TrainerState {
+    pub step: Option<u64>,
+    pub last_step: Option<u64>,
+    pub logged: Vec<Logged>,
+}
+
+pub fn read_trainer_state(path: &Path) -> Result<TrainerState> {
+    #[derive(Deserialize)]
+    struct Written {
+        global_step: Option<u64>,
+        max_steps: Option<i64>,
+        #[serde(default)]
+        log_history: Vec<Map<String, Value>>,
+    }
+    let written: Written = files::parse_json(&files::read_text(path)?)
+        .map_err(|error| fault!(Incomplete, "{} is cut short or is not a Trainer state: {error}", path.display()))?;
+    let rows = &written.log_history;
+    // With several validation sets the keys are `eval_NAME_loss`, and the first set decides.
+    let mut keys = rows.iter().flat_map(Map::keys).filter(|key| key.starts_with("eval_") && key.ends_with("_loss"));
+    let val_key = keys.clone().find(|key| *key == "eval_loss").or_else(|| keys.next());
+    let number = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok());
+    let logged = rows.iter().filter_map(|row| {
+        let train_loss = row.get("loss").and_then(number);
+        let val_loss = val_key.and_then(|key| number(row.get(key)?));
+        let step = row.get("step")?.as_u64().filter(|&step| step <= MAX_STEP)?;
+        train_loss.or(val_loss).map(|_| Logged { step, train_loss, val_loss, val_bpb: None })
+    });
+    Ok(TrainerState {
+        step: written.global_step,
+        last_step: written.max_steps.filter(|&steps| steps > 0).map(|steps| steps as u64),
+        logged: logged.collect(),
+    })
+}

@@ -1,0 +1,161 @@
+//! What each trainer writes: which files make a checkpoint, its step, and whether it is complete.
+
+mod dcp;
+mod hf;
+mod lightning;
+mod listing;
+mod nanochat;
+mod nanogpt;
+mod stamp;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+pub use hf::{read_trainer_state, safetensors_header};
+pub use listing::{Candidate, candidates, latest, runs_in};
+pub use stamp::Stamp;
+
+use crate::fault::refuse;
+use crate::files;
+use crate::pickle::Archive;
+use crate::record::{Facts, Logged};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Transformers,
+    Peft,
+    NanoGpt,
+    Nanochat,
+    Lightning,
+    Dcp,
+    StateDict,
+}
+
+impl Format {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Transformers => "transformers",
+            Self::Peft => "PEFT adapter",
+            Self::NanoGpt => "nanoGPT",
+            Self::Nanochat => "nanochat",
+            Self::Lightning => "Lightning",
+            Self::Dcp => "torch.distributed.checkpoint",
+            Self::StateDict => "state dict",
+        }
+    }
+}
+
+/// A checkpoint whose weights are all on disk.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub path: PathBuf,
+    pub format: Format,
+    /// Absent when neither the files nor their names record one.
+    pub step: Option<u64>,
+    pub weights: Vec<PathBuf>,
+    /// The trainer's description of the model or adapter; null if it saved none.
+    pub config: Value,
+    /// Where the trainer's tokenizer may be, best first.
+    pub tokenizer_places: Vec<PathBuf>,
+    /// The sequence length used in training, where recorded.
+    pub training_length: Option<usize>,
+    /// Whether the trainer says that this stage tunes for chat.
+    pub chat_tuned: bool,
+    pub logged: Vec<Logged>,
+    pub facts: Facts,
+}
+
+impl Checkpoint {
+    fn new(path: &Path, format: Format, weights: Vec<PathBuf>) -> Self {
+        let folder = if path.is_dir() { path } else { files::parent(path) };
+        Self {
+            path: path.to_owned(),
+            format,
+            step: step_in_name(path),
+            weights,
+            config: Value::Null,
+            tokenizer_places: folder.ancestors().take(2).map(Path::to_owned).collect(),
+            training_length: None,
+            chat_tuned: false,
+            logged: Vec::new(),
+            facts: Facts::default(),
+        }
+    }
+
+    /// Recognises the trainer. Fails with `Cause::Incomplete` while the weights are still being written.
+    pub fn inspect(path: &Path) -> Result<Self> {
+        if path.metadata().with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
+            return if dcp::is_in(path) { dcp::inspect(path) } else { hf::inspect(path) };
+        }
+        let name = files::name(path);
+        if hf::is_weights(&name) && hf::has_config(files::parent(path)) {
+            return hf::inspect(files::parent(path));
+        }
+        if name.ends_with(".safetensors") {
+            safetensors_header(path)?;
+            return Ok(Self::new(path, Format::StateDict, vec![path.to_owned()]));
+        }
+        if name.ends_with(".gguf") {
+            refuse!(Unsupported, "{} is a GGUF export; give the checkpoint that it was made from", path.display());
+        }
+        let archive = Archive::open(path)?;
+        let root = archive.pickle.root();
+        if root.get("model_args").is_some() {
+            nanogpt::inspect(&archive)
+        } else if root.get("pytorch-lightning_version").is_some() {
+            Ok(lightning::inspect(&archive))
+        } else if nanochat::wrote(&archive) {
+            nanochat::inspect(path)
+        } else {
+            let mut found = Self::new(path, Format::StateDict, vec![path.to_owned()]);
+            let recorded = ["step", "global_step", "iter_num"].iter().find_map(|key| root.get(key)?.count());
+            found.step = recorded.or(found.step);
+            Ok(found)
+        }
+    }
+
+    /// The files that the trainer's own library needs to load this model: no optimizer, where that is separate.
+    pub fn model_files(&self) -> Vec<PathBuf> {
+        stamp::watched_files(&self.path)
+    }
+}
+
+/// The number in a name such as `checkpoint-500`, `step_500.pt` or `epoch=1-step=500.ckpt`.
+fn step_in_name(path: &Path) -> Option<u64> {
+    let name = files::name(path).to_lowercase();
+    let mut numbers = name.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
+    let labelled = ["step", "iter", "checkpoint", "ckpt", "epoch"].iter().find_map(|label| {
+        let after = name.rsplit_once(label)?.1.trim_start_matches(['s', '-', '_', '=', ' ']);
+        after.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    });
+    // `model_500.pt` and `500/` count steps; `gpt2` and `llama-3.2-1b` do not.
+    let stem = name.split_once('.').filter(|_| !path.is_dir()).map_or(&*name, |(stem, _)| stem);
+    let bare = || numbers.next().filter(|digits| stem.rsplit(['-', '_']).next() == Some(digits))?.parse().ok();
+    labelled.or_else(bare).filter(|&step| step <= MAX_STEP)
+}
+
+/// Steps are stored as signed integers and drawn as floats.
+pub const MAX_STEP: u64 = 1 << 53;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_are_read_from_names() {
+        for (name, step) in [
+            ("checkpoint-500", Some(500)),
+            ("epoch=1-step=300-v1.ckpt", Some(300)),
+            ("model_000200.pt", Some(200)),
+            ("gpt2-step_40", Some(40)),
+            ("1200", Some(1200)),
+            ("gpt2", None),
+            ("ckpt.pt", None),
+            ("gpt2-124m", None),
+        ] {
+            assert_eq!(step_in_name(Path::new(name)), step, "{name}");
+        }
+    }
+}

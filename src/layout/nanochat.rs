@@ -1,0 +1,81 @@
+//! nanochat's `model_N.pt` and `meta_N.json`, with the tokenizer and data under its base folder.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::{Checkpoint, Format};
+use crate::fault::fault;
+use crate::files;
+use crate::pickle::Archive;
+use crate::record::{AnyPath, Logged};
+
+pub(super) const STAGES: [&str; 4] =
+    ["base_checkpoints", "mid_checkpoints", "chatsft_checkpoints", "chatrl_checkpoints"];
+
+/// The decay of `smooth_train_loss`, which is saved without its bias correction.
+const SMOOTHING: f64 = 0.9;
+
+pub(super) fn meta_path(model: &Path) -> Option<PathBuf> {
+    let name = files::name(model);
+    let digits = name.strip_prefix("model_")?.strip_suffix(".pt")?;
+    Some(model.with_file_name(format!("meta_{digits}.json")))
+}
+
+/// Told by the tensors, since the meta file is written after them.
+pub(super) fn wrote(archive: &Archive) -> bool {
+    let mut names = archive.pickle.root().entries().filter_map(|(name, _)| name.str());
+    meta_path(&archive.path).is_some() && names.any(|name| name.ends_with("attn.c_q.weight"))
+}
+
+pub(super) fn inspect(path: &Path) -> Result<Checkpoint> {
+    let meta: Value = files::read_json(&meta_path(path).unwrap_or_default())
+        .map_err(|error| fault!(Incomplete, "{error:#}; nanochat writes it after the model"))?;
+    let mut found = Checkpoint::new(path, Format::Nanochat, vec![path.to_owned()]);
+    let settings = &meta["user_config"];
+    found.config = meta["model_config"].clone();
+    found.training_length = found.config["sequence_len"].as_u64().map(|length| length as usize);
+    found.facts.last_step = settings["num_iterations"].as_u64();
+
+    let absolute = path.canonicalize()?;
+    let stage = absolute.ancestors().nth(2).map(files::name).unwrap_or_default();
+    found.chat_tuned = STAGES[1..].contains(&stage.as_str());
+    if !found.chat_tuned && settings.is_object() && settings["save_every"].as_u64().is_none_or(|every| every == 0) {
+        found.facts.hides_overfitting = Some("nanochat saves only at the end; pass --save-every".into());
+        found.facts.last_step = found.step;
+    }
+    if let Some(step) = found.step {
+        let number = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok());
+        let smoothed = number(&meta["loop_state"]["smooth_train_loss"]).filter(|_| step > 0);
+        // `val_bpb` is the latest evaluation, which is this step's only when the intervals meet.
+        let evaluated = settings["eval_every"].as_u64().is_none_or(|every| every > 0 && step % every == 0);
+        found.logged.push(Logged {
+            step,
+            train_loss: smoothed.map(|loss| loss / (1.0 - SMOOTHING.powf(step as f64))),
+            val_loss: None,
+            val_bpb: number(&meta["val_bpb"]).filter(|_| evaluated || found.facts.last_step == Some(step)),
+        });
+    }
+
+    let default = std::env::var_os("NANOCHAT_BASE_DIR").map(PathBuf::from);
+    let default = default.or_else(|| Some(std::env::home_dir()?.join(".cache/nanochat")));
+    let mut roots = absolute.ancestors().skip(1).take(3).map(PathBuf::from).chain(default);
+    if let Some(root) = roots.find(|root| root.join("tokenizer/tokenizer.pkl").exists()) {
+        found.tokenizer_places = vec![root.join("tokenizer")];
+        let shards = |folder: &str| -> Vec<PathBuf> {
+            files::children(&root.join(folder))
+                .into_iter()
+                .filter(|path| files::name(path).ends_with(".parquet"))
+                .collect()
+        };
+        // Chat stages train on other data, so the pretraining shards would say nothing about overfitting.
+        let all = ["base_data_climbmix", "base_data"].map(shards).into_iter().find(|all| !all.is_empty());
+        if let Some((val, train)) = all.as_deref().and_then(<[_]>::split_last).filter(|_| !found.chat_tuned) {
+            // The first shard is the one that every run has certainly trained on.
+            found.facts.own_train = train.first().cloned().map(AnyPath);
+            found.facts.own_val = Some(AnyPath(val.clone()));
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,210 @@
+//! Where one tensor's values lie on disk, and reading them by position.
+
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use half::{bf16, f16};
+
+use crate::fault::refuse;
+use crate::files;
+
+/// Reads are about this large, so that no second copy of a big tensor is ever held.
+const BLOCK_BYTES: usize = 512 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    F32,
+    F16,
+    Bf16,
+    /// A type that no weight may have, with its name and its width in bytes.
+    Other(String, usize),
+}
+
+impl Dtype {
+    pub fn width(&self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::Other(_, width) => *width,
+        }
+    }
+
+    /// Little-endian values of this type as f32.
+    pub fn widen(&self, bytes: &[u8]) -> Vec<f32> {
+        let halves = || bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair));
+        match self {
+            Self::F32 => bytemuck::pod_collect_to_vec(bytes),
+            Self::F16 => halves().map(|bits| f16::from_bits(bits).to_f32()).collect(),
+            Self::Bf16 => halves().map(|bits| bf16::from_bits(bits).to_f32()).collect(),
+            Self::Other(name, _) => unreachable!("{name} weights are refused before they are read"),
+        }
+    }
+}
+
+/// A box of a tensor's values. Most tensors are one; a distributed checkpoint has one for each rank.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Chunk {
+    pub file: PathBuf,
+    pub byte_offset: u64,
+    /// The box's corner within the tensor.
+    pub origin: Vec<usize>,
+    pub shape: Vec<usize>,
+    /// In elements.
+    pub strides: Vec<usize>,
+}
+
+impl Chunk {
+    pub fn contiguous(file: &Path, byte_offset: u64, shape: &[usize]) -> Self {
+        Self {
+            file: file.to_owned(),
+            byte_offset,
+            origin: vec![0; shape.len()],
+            shape: shape.to_vec(),
+            strides: row_major(shape),
+        }
+    }
+
+    /// The part within `rows` of the first axis, placed relative to their start.
+    fn narrow(&self, rows: &Range<usize>, width: usize) -> Option<Self> {
+        let top = self.origin[0];
+        let shared = rows.start.max(top)..rows.end.min(top + self.shape[0]);
+        (!shared.is_empty()).then(|| {
+            let mut part = self.clone();
+            part.byte_offset += ((shared.start - top) * self.strides[0] * width) as u64;
+            (part.origin[0], part.shape[0]) = (shared.start - rows.start, shared.len());
+            part
+        })
+    }
+
+    /// Elements from the first value to the last; none if that overflows.
+    pub fn extent(shape: &[usize], strides: &[usize]) -> Option<usize> {
+        if shape.contains(&0) {
+            return Some(0);
+        }
+        shape
+            .iter()
+            .zip(strides)
+            .try_fold(1usize, |sum, (size, stride)| sum.checked_add((size - 1).checked_mul(*stride)?))
+    }
+}
+
+fn row_major(shape: &[usize]) -> Vec<usize> {
+    (1..=shape.len()).map(|axis| shape[axis..].iter().fold(1usize, |size, &next| size.saturating_mul(next))).collect()
+}
+
+/// Two are equal when they are the same bytes of the same file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stored {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub(super) chunks: Vec<Chunk>,
+}
+
+impl Stored {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.width()
+    }
+
+    fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    /// The first axis in ranges that are cheap to read, each a multiple of `unit` rows but the last.
+    pub fn row_blocks(&self, unit: usize) -> Vec<Range<usize>> {
+        let rows = self.rows();
+        let in_order = self.chunks.iter().all(|chunk| chunk.strides == row_major(&chunk.shape));
+        let per_block = if in_order { BLOCK_BYTES * rows / self.bytes().max(1) } else { rows };
+        let step = per_block.max(1).next_multiple_of(unit);
+        (0..rows).step_by(step).map(|start| start..rows.min(start + step)).collect()
+    }
+
+    pub fn read_f32(&self) -> Result<Vec<f32>> {
+        Ok(self.dtype.widen(&self.read()?))
+    }
+
+    /// A range of the first axis, row-major, in the stored type.
+    pub fn read_rows(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        if self.shape.is_empty() { self.read() } else { self.narrow(rows).read() }
+    }
+
+    /// All values, row-major, in the stored type.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let (width, strides) = (self.dtype.width(), row_major(&self.shape));
+        let mut values = vec![0; self.bytes()];
+        for chunk in self.chunks.iter().filter(|chunk| !chunk.shape.contains(&0)) {
+            let corner: usize = chunk.origin.iter().zip(&strides).map(|(at, stride)| at * stride).sum();
+            let target = &mut values[corner * width..];
+            let length = Chunk::extent(&chunk.shape, &chunk.strides).unwrap_or_default() * width;
+            if chunk.strides == strides && chunk.strides == row_major(&chunk.shape) {
+                read_at(&chunk.file, chunk.byte_offset, &mut target[..length])?;
+            } else {
+                let mut source = vec![0; length];
+                read_at(&chunk.file, chunk.byte_offset, &mut source)?;
+                copy_box(&chunk.shape, width, (&source, &chunk.strides), (target, &strides));
+            }
+        }
+        Ok(values)
+    }
+
+    /// A range of the first axis, as a tensor of its own.
+    pub fn narrow(&self, rows: Range<usize>) -> Self {
+        let chunks = self.chunks.iter().filter_map(|chunk| chunk.narrow(&rows, self.dtype.width()));
+        Self { dtype: self.dtype.clone(), shape: [&[rows.len()], &self.shape[1..]].concat(), chunks: chunks.collect() }
+    }
+
+    /// One entry of the first axis, as a tensor of its own.
+    pub fn entry(&self, index: usize) -> Self {
+        let mut entry = self.narrow(index..index + 1);
+        entry.shape.remove(0);
+        for chunk in &mut entry.chunks {
+            for axes in [&mut chunk.origin, &mut chunk.shape, &mut chunk.strides] {
+                axes.remove(0);
+            }
+        }
+        entry
+    }
+
+    /// Whether both hold the same values.
+    pub fn same_values(&self, other: &Self) -> Result<bool> {
+        if self == other || (&self.shape, &self.dtype) != (&other.shape, &other.dtype) {
+            return Ok(self == other);
+        }
+        for rows in self.row_blocks(1) {
+            if self.read_rows(rows.clone())? != other.read_rows(rows)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn read_at(path: &Path, offset: u64, buffer: &mut [u8]) -> Result<()> {
+    match files::open(path)?.read_exact_at(buffer, offset) {
+        Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
+            refuse!(Incomplete, "{} is cut short; wait for the save to end, or copy it again", path.display())
+        }
+        read => read.with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+/// Copies a box between two layouts, each given as bytes and strides in elements.
+fn copy_box(shape: &[usize], width: usize, source: (&[u8], &[usize]), target: (&mut [u8], &[usize])) {
+    match shape {
+        [] => target.0[..width].copy_from_slice(&source.0[..width]),
+        [size] if source.1 == [1] && target.1 == [1] => {
+            target.0[..size * width].copy_from_slice(&source.0[..size * width])
+        }
+        [size, inner @ ..] => {
+            for index in 0..*size {
+                let from = (&source.0[index * source.1[0] * width..], &source.1[1..]);
+                copy_box(inner, width, from, (&mut target.0[index * target.1[0] * width..], &target.1[1..]));
+            }
+        }
+    }
+}
