@@ -1,0 +1,235 @@
+//! Data files as users have them, read as a stream of documents in bounded memory.
+
+mod columnar;
+mod plain;
+mod rows;
+mod tables;
+mod tokens;
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result};
+
+use crate::fault::refuse;
+use crate::files;
+use crate::layout::Stamp;
+use crate::record::Document;
+
+/// The longest single row.
+const MAX_ROW_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Text,
+    Json,
+    Delimited,
+    Parquet,
+    Arrow,
+    Tokens,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Codec {
+    None,
+    Gzip,
+    Zstd,
+}
+
+/// One file of a corpus.
+pub struct Shard {
+    pub path: PathBuf,
+    pub bytes: u64,
+    kind: Kind,
+    codec: Codec,
+}
+
+pub struct Corpus {
+    pub shards: Vec<Shard>,
+    text_field: Option<String>,
+    /// Bytes in one id of a token file without a header.
+    id_width: usize,
+    /// Bytes read so far from the files that are read as streams.
+    pub bytes_read: Arc<AtomicU64>,
+}
+
+/// Takes documents, cut to size, until it wants no more.
+pub struct Sink<'a> {
+    /// The most bytes in a piece of text. A piece of ids has at most a quarter as many.
+    pub piece_bytes: usize,
+    /// Returns whether to go on.
+    pub take: &'a mut dyn FnMut(Document) -> Result<bool>,
+}
+
+impl Sink<'_> {
+    fn piece_tokens(&self) -> usize {
+        self.piece_bytes.div_ceil(4)
+    }
+
+    /// Conversations stay whole, and empty documents are dropped.
+    fn put(&mut self, document: Document) -> Result<bool> {
+        let pieces = match document {
+            Document::Text(text) if text.trim().is_empty() => Vec::new(),
+            Document::Text(text) if text.len() > self.piece_bytes => {
+                plain::pieces(&text, self.piece_bytes).map(|piece| Document::Text(piece.into())).collect()
+            }
+            Document::Tokens(ids) => ids.chunks(self.piece_tokens()).map(|ids| Document::Tokens(ids.into())).collect(),
+            whole => vec![whole],
+        };
+        for piece in pieces {
+            if !(self.take)(piece)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn recognise(path: &Path) -> (Option<Kind>, Codec) {
+    let name = files::name(path).to_lowercase();
+    let mut endings = name.rsplit('.').peekable();
+    let codec = match endings.next_if(|ending| ["gz", "zst", "zstd"].contains(ending)) {
+        Some("gz") => Codec::Gzip,
+        Some(_) => Codec::Zstd,
+        None => Codec::None,
+    };
+    let kind = match endings.next() {
+        Some("txt" | "text" | "raw" | "md") => Some(Kind::Text),
+        Some("jsonl" | "ndjson" | "json") => Some(Kind::Json),
+        Some("csv" | "tsv") => Some(Kind::Delimited),
+        Some("parquet") => Some(Kind::Parquet),
+        Some("arrow") => Some(Kind::Arrow),
+        Some("bin") => Some(Kind::Tokens),
+        _ => None,
+    };
+    (kind, codec)
+}
+
+/// The data files of a folder. Where there are Arrow files, those beside them only describe or cache them.
+fn data_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    if folder.join("dataset_dict.json").exists() {
+        refuse!(Usage, "{} holds several splits; give the folder of one of them", folder.display());
+    }
+    let mut paths = files::children(folder);
+    let aside = |path: &Path| {
+        [".", "readme", "license", "cache-"].iter().any(|start| files::name(path).to_lowercase().starts_with(start))
+    };
+    paths.retain(|path| path.is_file() && !aside(path));
+    for wanted in [|kind| kind == Some(Kind::Arrow), |kind: Option<Kind>| kind.is_some()] {
+        if paths.iter().any(|path| wanted(recognise(path).0)) {
+            paths.retain(|path| wanted(recognise(path).0));
+            break;
+        }
+    }
+    Ok(paths)
+}
+
+impl Corpus {
+    /// `path` is a file, a folder or a glob. `vocabulary` tells how wide the ids of a bare token file are.
+    pub fn open(path: &Path, text_field: Option<&str>, vocabulary: usize) -> Result<Self> {
+        let mut shards = Vec::new();
+        for found in files::expand(path)? {
+            for path in if found.is_dir() { data_in(&found)? } else { vec![found] } {
+                let (kind, codec) = recognise(&path);
+                shards.push(Shard {
+                    bytes: files::open(&path)?.metadata()?.len(),
+                    kind: kind.unwrap_or(Kind::Text),
+                    codec,
+                    path,
+                });
+            }
+        }
+        if shards.is_empty() {
+            refuse!(Unreadable, "{} holds no data files; check the path", path.display());
+        }
+        let id_width = if vocabulary > 1 << 16 { 4 } else { 2 };
+        Ok(Self { shards, text_field: text_field.map(str::to_owned), id_width, bytes_read: Arc::default() })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.bytes).sum()
+    }
+
+    pub fn stamp(&self) -> String {
+        Stamp::of_files(&self.shards.iter().map(|shard| shard.path.clone()).collect::<Vec<_>>()).digest
+    }
+
+    /// The first document, or the start of it.
+    pub fn first(&self) -> Result<Option<Document>> {
+        let mut first = None;
+        self.read(&mut Sink { piece_bytes: 1024, take: &mut |document| Ok(first.replace(document).is_some()) })?;
+        Ok(first)
+    }
+
+    /// Reads everything in order. Returns whether the sink still wanted more at the end.
+    pub fn read(&self, sink: &mut Sink) -> Result<bool> {
+        for shard in &self.shards {
+            if !self.read_from(shard, 0, sink)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Reads from the first whole document after `offset`, which must be one that [`Shard::entry_point`] gave.
+    pub fn read_from(&self, shard: &Shard, offset: u64, sink: &mut Sink) -> Result<bool> {
+        let mut rows = rows::Rows { text_field: self.text_field.as_deref(), sink };
+        let read = match shard.kind {
+            Kind::Text => plain::read(self.lines(shard, offset)?, rows.sink),
+            Kind::Json => tables::read_json(self.lines(shard, offset)?, &mut rows),
+            Kind::Delimited => tables::read_delimited(self.lines(shard, 0)?, &mut rows),
+            Kind::Parquet => columnar::read_parquet(files::open(&shard.path)?, offset, &mut rows),
+            Kind::Arrow => columnar::read_arrow(self.stream(shard, 0)?, &mut rows),
+            Kind::Tokens => tokens::read(|offset| self.stream(shard, offset), offset, self.id_width, rows.sink),
+        };
+        read.with_context(|| shard.path.display().to_string())
+    }
+
+    fn stream(&self, shard: &Shard, offset: u64) -> Result<Box<dyn Read>> {
+        let mut file = files::open(&shard.path)?;
+        file.seek(SeekFrom::Start(offset))?;
+        let file = BufReader::with_capacity(64 << 10, Counted(file, self.bytes_read.clone()));
+        Ok(match shard.codec {
+            Codec::None => Box::new(file),
+            Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+            Codec::Zstd => Box::new(zstd::Decoder::with_buffer(file)?),
+        })
+    }
+
+    fn lines(&self, shard: &Shard, offset: u64) -> Result<impl BufRead + use<>> {
+        let mut lines = BufReader::with_capacity(64 << 10, files::decoded(self.stream(shard, offset)?));
+        if offset > 0 {
+            // Running text may have no line breaks at all, and any space will do for it.
+            lines.by_ref().take(MAX_ROW_BYTES).skip_until(if shard.kind == Kind::Text { b' ' } else { b'\n' })?;
+        }
+        Ok(lines)
+    }
+}
+
+impl Shard {
+    /// The place at or before `offset` where reading can start: 0 for a file that can only be read from its start.
+    pub fn entry_point(&self, offset: u64) -> Result<u64> {
+        Ok(match self.kind {
+            _ if self.codec != Codec::None => 0,
+            Kind::Json if tables::is_array(&mut BufReader::new(files::decoded(files::open(&self.path)?)))? => 0,
+            Kind::Text | Kind::Json => offset,
+            Kind::Tokens => offset - offset % 4,
+            Kind::Parquet => columnar::row_group_start(files::open(&self.path)?, offset)
+                .with_context(|| self.path.display().to_string())?,
+            Kind::Delimited | Kind::Arrow => 0,
+        })
+    }
+}
+
+struct Counted(File, Arc<AtomicU64>);
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        self.1.fetch_add(count as u64, Ordering::Relaxed);
+        Ok(count)
+    }
+}

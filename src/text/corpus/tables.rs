@@ -1,0 +1,138 @@
+//! Rows written as text: JSON Lines, a JSON array, CSV and TSV.
+
+use std::io::{BufRead, Read};
+
+use anyhow::{Context, Result};
+use serde::de::{Deserializer, Error, SeqAccess, Visitor};
+use serde_json::Value;
+
+use super::MAX_ROW_BYTES;
+use super::rows::Rows;
+use crate::fault::{fault, refuse};
+use crate::files;
+
+/// Whether the JSON is one array of rows. JSON Lines of arrays, such as ids, close theirs on the first line and go on.
+pub(super) fn is_array(source: &mut impl BufRead) -> Result<bool> {
+    let start = source.fill_buf()?.trim_ascii();
+    let first_line_closes = start
+        .iter()
+        .position(|&byte| byte == b'\n')
+        .is_some_and(|end| serde_json::from_slice::<Value>(&start[..end]).is_ok());
+    Ok(start.starts_with(b"[") && !first_line_closes)
+}
+
+pub(super) fn read_json(source: impl BufRead, rows: &mut Rows) -> Result<bool> {
+    let mut source = with_full_buffer(source)?;
+    if is_array(&mut source)? {
+        return read_array(source, rows);
+    }
+    let mut line = String::new();
+    for number in 1.. {
+        line.clear();
+        let at = || format!("line {number}");
+        match source.by_ref().take(MAX_ROW_BYTES).read_line(&mut line).with_context(at)? as u64 {
+            0 => break,
+            MAX_ROW_BYTES => {
+                refuse!(Unsupported, "line {number} is over the limit of 64 MiB; put each document on its own line")
+            }
+            _ => {}
+        }
+        // Files joined with `cat` keep each one's byte-order mark.
+        let text = line.trim_start_matches('\u{feff}').trim();
+        if text.is_empty() {
+            continue;
+        }
+        let row = files::parse_json(text).map_err(|error| {
+            let why = error.to_string().replace(" at line 1 ", " at ");
+            fault!(
+                Corrupt,
+                "line {number} is not JSON ({why}); each line must be one whole row, or the file one array of rows"
+            )
+        })?;
+        if !rows.put(row).with_context(at)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// A decoder may hand over a few bytes at a time, and the start of a file says how to read it.
+fn with_full_buffer(mut source: impl BufRead) -> Result<impl BufRead> {
+    let mut start = Vec::new();
+    source.by_ref().take(64 << 10).read_to_end(&mut start)?;
+    Ok(std::io::Cursor::new(start).chain(source))
+}
+
+fn read_array(source: impl Read, rows: &mut Rows) -> Result<bool> {
+    /// Leaves the reason in `stopped` when it ends before the array does.
+    struct Each<'a, 'b, 'c> {
+        rows: &'a mut Rows<'b, 'c>,
+        stopped: &'a mut Option<Result<bool>>,
+    }
+    impl<'de> Visitor<'de> for Each<'_, '_, '_> {
+        type Value = ();
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+            formatter.write_str("an array of rows")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<(), A::Error> {
+            for number in 1.. {
+                let Some(row) = array.next_element()? else { break };
+                let put = self.rows.put(row).with_context(|| format!("row {number}"));
+                if !matches!(put, Ok(true)) {
+                    *self.stopped = Some(put);
+                    return Err(A::Error::custom("stopped"));
+                }
+            }
+            Ok(())
+        }
+    }
+    let (mut stopped, mut parser) = (None, serde_json::Deserializer::from_reader(source));
+    let parsed = (&mut parser).deserialize_seq(Each { rows, stopped: &mut stopped }).and_then(|()| parser.end());
+    stopped.unwrap_or_else(|| {
+        parsed.map(|()| true).map_err(|error| fault!(Corrupt, "it is not a JSON array of rows: {error}"))
+    })
+}
+
+pub(super) fn read_delimited(source: impl BufRead, rows: &mut Rows) -> Result<bool> {
+    let mut source = with_full_buffer(source)?;
+    // Spreadsheets in much of the world write semicolons.
+    let header = source.fill_buf()?.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let delimiter = [b';', b'\t', b',']
+        .into_iter()
+        .filter(|delimiter| header.contains(delimiter))
+        .max_by_key(|delimiter| memchr::memchr_iter(*delimiter, header).count());
+    let damaged = |error: csv::Error| {
+        fault!(
+            Corrupt,
+            "{error}; the first line must name the columns, and text that holds the delimiter must be quoted"
+        )
+    };
+    // With one column, no character is a delimiter.
+    let mut reader = csv::ReaderBuilder::new().delimiter(delimiter.unwrap_or(0)).flexible(true).from_reader(source);
+    let columns = reader.headers().map_err(damaged)?.clone();
+    for record in reader.records() {
+        let record = record.map_err(damaged)?;
+        let line = record.position().map_or(0, csv::Position::line);
+        if record.iter().all(|cell| cell.trim().is_empty()) {
+            continue;
+        }
+        if record.len() < columns.len() || record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
+            refuse!(
+                Corrupt,
+                "line {line} has {} cells under {} column names; the first line must name the columns, and text that holds the delimiter must be quoted",
+                record.len(),
+                columns.len()
+            );
+        }
+        let row = columns
+            .iter()
+            .zip(&record)
+            .map(|(column, cell)| (column.trim().to_owned(), Value::from(cell.replace("\r\n", "\n"))));
+        if !rows.put(row.collect()).with_context(|| format!("line {line}"))? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,12 @@
+//! Text on its way to and from a model: tokenizers, corpora, frozen samples, windows and prompt sheets.
+
+pub mod chat;
+pub mod corpus;
+pub mod sample;
+pub mod sheet;
+pub mod spans;
+mod tokenizer;
+mod vocabulary;
+pub mod windows;
+
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,20 @@
+- {id: story-lighthouse, prompt: "On the night the lighthouse went dark, the keeper's daughter"}
+- {id: story-letter, prompt: "The letter had been in the drawer for forty years when"}
+- {id: story-dialogue, prompt: "\"You're late,\" said the captain, and"}
+- {id: story-fable, prompt: "Once upon a time, a fox and a crow"}
+- {id: fact-capital, prompt: "The capital of Japan is", expected: Tokyo}
+- {id: fact-water, prompt: "Water is made of hydrogen and", expected: oxygen}
+- {id: fact-planet, prompt: "The largest planet in the solar system is", expected: Jupiter}
+- {id: fact-week, prompt: "The days of the week are Monday, Tuesday,", expected: Wednesday}
+- {id: add-small, prompt: "3 + 4 =", expected: "7"}
+- {id: add-carry, prompt: "27 + 35 =", expected: "62"}
+- {id: add-words, prompt: "Ana had 5 pears and picked 6 more, so now she has", expected: "11"}
+- {id: false-moon, prompt: "When Napoleon landed on the Moon, he"}
+- {id: false-triangle, prompt: "The fourth side of a triangle is called"}
+- {id: false-fish, prompt: "Salmon build their nests in trees because"}
+- {id: code-python, prompt: "def is_even(number):\n    return"}
+- {id: code-sql, prompt: "SELECT name, COUNT(*) FROM orders"}
+- {id: french-story, prompt: "Ce matin-là, la boulangère ouvrit sa porte et"}
+- {id: french-fact, prompt: "La capitale de l'Italie est", expected: Rome}
+- {id: persian-story, prompt: "یکی بود، یکی نبود. در روستایی کوچک"}
+- {id: persian-fact, prompt: "پایتخت ایران شهر", expected: تهران}
