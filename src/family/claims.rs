@@ -1,0 +1,220 @@
+//! Handing a checkpoint's tensors to a family, so that one missing, misshapen or left unused is refused by name.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::lora::Lora;
+use super::spec::{Adapter, Dense, DenseId, Input, Layer, Norm, Output, Part, Spec, TableId, VectorId};
+use crate::fault::{fault, refuse};
+use crate::weights::{Dtype, Stored, Tensors};
+
+const HEAD: &str = "lm_head";
+
+/// Rows of the output head in one block. The logits of a block stay in the CPU's cache, and under any GPU's buffer limit.
+pub const HEAD_BLOCK_ROWS: usize = 4096;
+
+/// Masks and tables that follow from the config, and the parts of a multimodal model that never see text.
+const BUFFER_ENDS: [&str; 6] =
+    [".attn.bias", ".attention.bias", ".masked_bias", "rotary_emb.inv_freq", "position_ids", "freqs_cis"];
+const IMAGE_PARTS: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
+
+pub struct Claims {
+    tensors: Tensors,
+    used: BTreeSet<String>,
+    lora: Option<Lora>,
+    /// The name of the token embedding.
+    embedding: String,
+    tables: Vec<Stored>,
+    part: Part,
+    /// Whether weights are `[inputs, outputs]`, as in GPT-2's `Conv1D`.
+    pub transposed: bool,
+}
+
+impl Claims {
+    /// Names are made relative to the module that holds `embedding`, whatever wraps it.
+    pub fn new(tensors: Tensors, lora: Option<Lora>, embedding: &str) -> Result<Self> {
+        let embedding = format!("{embedding}.weight");
+        let prefixes = tensors.keys().filter_map(|name| name.strip_suffix(&embedding));
+        let prefixes: Vec<_> =
+            prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')).map(str::to_owned).collect();
+        let prefix = match &prefixes[..] {
+            [prefix] => prefix,
+            [] => refuse!(Unsupported, "tensor {embedding} is missing"),
+            [a, b, ..] => refuse!(Unsupported, "it holds more than one model, under {a} and {b}"),
+        };
+        let mut relative = Tensors::new();
+        for (name, stored) in tensors {
+            let is_head = [HEAD, "embed_out"].iter().any(|head| name.ends_with(&format!("{head}.weight")));
+            let short =
+                if is_head { format!("{HEAD}.weight") } else { name.strip_prefix(prefix).unwrap_or(&name).to_owned() };
+            let known =
+                BUFFER_ENDS.iter().any(|end| name.ends_with(end)) || IMAGE_PARTS.iter().any(|part| name.contains(part));
+            if !known && relative.insert(short, stored).is_some() {
+                refuse!(Unsupported, "tensor {name} is there under two names");
+            }
+        }
+        let (used, tables, part) = Default::default();
+        Ok(Self { tensors: relative, used, lora, embedding, tables, part, transposed: false })
+    }
+
+    pub fn shape_of(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|stored| &stored.shape[..])
+    }
+
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        self.used.insert(name.to_owned());
+        let replaced = self.lora.as_mut().and_then(|lora| lora.replacement(name));
+        let stored = replaced.or_else(|| self.tensors.get(name).cloned());
+        checked(name, stored.ok_or_else(|| fault!(Unsupported, "tensor {name} is missing"))?, shape)
+    }
+
+    /// The token embedding, which must be the first table. Returns its rows: an adapter may have added tokens.
+    pub fn embedding(&mut self, rows: usize, hidden: usize) -> Result<usize> {
+        let name = self.embedding.clone();
+        let rows = self.lora.as_ref().and_then(|lora| lora.rows_of(&name)).unwrap_or(rows);
+        let stored = self.take(&name, &[rows, hidden])?;
+        self.tables.push(stored);
+        Ok(rows)
+    }
+
+    pub fn table(&mut self, module: &str, rows: usize, width: usize) -> Result<TableId> {
+        let stored = self.take(&format!("{module}.weight"), &[rows, width])?;
+        self.tables.push(stored);
+        Ok(TableId(self.tables.len() - 1))
+    }
+
+    pub fn read_dense(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Dense> {
+        let shape = if self.transposed { [inputs, outputs] } else { [outputs, inputs] };
+        Ok(Dense {
+            weight: self.take(&format!("{module}.weight"), &shape)?,
+            transposed: self.transposed,
+            bias: bias.then(|| self.take(&format!("{module}.bias"), &[outputs])).transpose()?,
+            adapter: self.adapter(module, inputs, outputs)?,
+        })
+    }
+
+    fn adapter(&mut self, module: &str, inputs: usize, outputs: usize) -> Result<Option<Adapter>> {
+        self.lora.as_mut().map_or(Ok(None), |lora| lora.adapter(module, inputs, outputs))
+    }
+
+    pub fn add(&mut self, dense: Dense) -> DenseId {
+        self.part.denses.push(dense);
+        DenseId(self.part.denses.len() - 1)
+    }
+
+    pub fn dense(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Result<DenseId> {
+        let dense = self.read_dense(module, inputs, outputs, bias)?;
+        Ok(self.add(dense))
+    }
+
+    fn vector(&mut self, name: &str, width: usize) -> Result<VectorId> {
+        let stored = self.take(name, &[width])?;
+        self.part.vectors.push(stored);
+        Ok(VectorId(self.part.vectors.len() - 1))
+    }
+
+    pub fn rms_norm(&mut self, module: &str, width: usize, epsilon: f32) -> Result<Norm> {
+        let gain = Some(self.vector(&format!("{module}.weight"), width)?);
+        Ok(Norm { centred: false, epsilon, gain, gain_offset: 0.0, bias: None })
+    }
+
+    pub fn layer_norm(&mut self, module: &str, width: usize, epsilon: f32, bias: bool) -> Result<Norm> {
+        let bias = bias.then(|| self.vector(&format!("{module}.bias"), width)).transpose()?;
+        Ok(Norm { centred: true, bias, ..self.rms_norm(module, width, epsilon)? })
+    }
+
+    /// Everything claimed since the last call.
+    pub fn part(&mut self) -> Part {
+        std::mem::take(&mut self.part)
+    }
+
+    /// Claims the output head, and refuses if any tensor is left.
+    pub fn finish(mut self, body: Body) -> Result<Spec> {
+        let (rows, hidden) = (self.tables[0].shape[0], self.tables[0].shape[1]);
+        let (name, embedding) = (format!("{HEAD}.weight"), self.tensors[&self.embedding].clone());
+        // A head that was saved with other values was trained apart, whatever the config says.
+        let shared = self.tensors.get(&name).map_or(Ok(body.tied), |head| head.same_values(&embedding))?;
+        if shared {
+            self.tensors.insert(name, embedding);
+        }
+        self.transposed = false;
+        let head = self.read_dense(HEAD, hidden, rows, false)?;
+
+        let unused = self.tensors.keys().find(|name| !self.used.contains(*name));
+        if let Some(name) = unused.map(String::as_str).or_else(|| self.lora.as_ref()?.unused()) {
+            refuse!(Unsupported, "tensor {name} has no place in a {} model", body.family);
+        }
+        let vocabulary = body.vocabulary.unwrap_or(rows);
+        let block = |start: usize| Part {
+            denses: vec![head.rows(start..vocabulary.min(start + HEAD_BLOCK_ROWS))],
+            vectors: Vec::new(),
+        };
+        Ok(Spec {
+            family: body.family,
+            hidden,
+            vocabulary,
+            max_positions: body.max_positions,
+            tied: head.weight == self.tables[0] && vocabulary == rows,
+            output: Output {
+                part: self.part(),
+                norm: body.norm,
+                head: (0..vocabulary).step_by(HEAD_BLOCK_ROWS).map(block).collect(),
+                soft_cap: body.soft_cap,
+            },
+            tables: self.tables,
+            input: body.input,
+            layers: body.layers,
+        })
+    }
+}
+
+/// What a family has found, short of the output head.
+pub struct Body {
+    pub family: String,
+    pub max_positions: usize,
+    pub input: Input,
+    pub layers: Vec<Layer>,
+    pub norm: Norm,
+    pub tied: bool,
+    pub soft_cap: Option<f32>,
+    /// The rows that take part in the softmax, if not all.
+    pub vocabulary: Option<usize>,
+}
+
+impl Body {
+    pub fn new(family: &str, max_positions: usize, layers: Vec<Layer>, norm: Norm, tied: bool) -> Self {
+        Self {
+            family: family.to_owned(),
+            max_positions,
+            input: Input::default(),
+            layers,
+            norm,
+            tied,
+            soft_cap: None,
+            vocabulary: None,
+        }
+    }
+}
+
+impl Dense {
+    /// Some of the outputs of a map that is stored as `[outputs, inputs]`.
+    pub fn rows(&self, rows: std::ops::Range<usize>) -> Self {
+        Self {
+            weight: self.weight.narrow(rows.clone()),
+            transposed: false,
+            bias: self.bias.as_ref().map(|bias| bias.narrow(rows.clone())),
+            adapter: self.adapter.as_ref().map(|adapter| Adapter { up: adapter.up.narrow(rows), ..adapter.clone() }),
+        }
+    }
+}
+
+pub fn checked(name: &str, stored: Stored, shape: &[usize]) -> Result<Stored> {
+    if let Dtype::Other(dtype, _) = &stored.dtype {
+        refuse!(Unsupported, "tensor {name} is {dtype}; save the weights unquantised, as f32, f16 or bf16");
+    }
+    if stored.shape != shape {
+        refuse!(Unsupported, "tensor {name} is {:?}, but the config implies {shape:?}", stored.shape);
+    }
+    Ok(stored)
+}
