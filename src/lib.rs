@@ -10,6 +10,7 @@ pub mod files;
 pub mod hub;
 pub mod job;
 pub mod layout;
+pub mod model;
 pub mod pickle;
 pub mod record;
 pub mod stats;

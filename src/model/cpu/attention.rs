@@ -1,0 +1,194 @@
+//! Causal attention over sequences packed end to end. Keys that a block of queries cannot see are skipped.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use burn::tensor::Tensor;
+use pulp::{Simd, WithSimd};
+use rayon::prelude::*;
+
+use super::kernel::{MAX_ROWS, Tile, panel_width};
+use super::{ARCH, Rows, Shared, math};
+use crate::family::spec::Attention;
+use crate::model::batch::Span;
+
+/// Query rows scored together: each key that is fetched serves all of them.
+const BLOCK_ROWS: usize = 4 * MAX_ROWS;
+/// Keys whose values are weighed together, so that they stay in the first-level cache.
+const BLOCK_KEYS: usize = 128;
+
+/// One layer's keys and values, by slot and then by key head.
+#[derive(Default)]
+pub struct Cache(Vec<Head>);
+
+/// Both lists are in the form that the kernel multiplies by.
+#[derive(Default)]
+struct Head {
+    /// `[panel of keys][dimension][key]`
+    keys: Vec<f32>,
+    /// `[panel of dimensions][key][dimension]`
+    values: Vec<Vec<f32>>,
+}
+
+impl Head {
+    fn write(&mut self, span: &Span, columns: Range<usize>, keys: &Rows, values: &Rows) {
+        let (panel, width) = (panel_width(), columns.len());
+        grow(&mut self.keys, span.end().next_multiple_of(panel) * width);
+        self.values.resize(width.div_ceil(panel), Vec::new());
+        self.values.iter_mut().for_each(|list| grow(list, span.end().next_multiple_of(panel) * panel));
+        for (row, position) in span.rows.clone().zip(span.start..) {
+            let lines = self.keys[position / panel * panel * width..].chunks_exact_mut(panel);
+            let column = position % panel;
+            lines.zip(&keys.row(row)[columns.clone()]).for_each(|(line, &key)| line[column] = key);
+            for (list, part) in self.values.iter_mut().zip(values.row(row)[columns.clone()].chunks(panel)) {
+                list[position * panel..][..part.len()].copy_from_slice(part);
+            }
+        }
+    }
+}
+
+/// Doubling, as `resize` alone would, could leave half of the cache's memory unused.
+fn grow(list: &mut Vec<f32>, length: usize) {
+    list.reserve_exact(length.saturating_sub(list.len()));
+    list.resize(length, 0.0);
+}
+
+pub fn attend(spec: &Attention, spans: &[Span], [queries, keys, values]: &[Rows; 3], cache: &mut Cache) -> Tensor<2> {
+    let heads = spec.heads;
+    let mut by_slot = vec![None; spans.iter().map(|span| span.slot + 1).max().unwrap_or(0)];
+    spans.iter().for_each(|span| by_slot[span.slot] = Some(span));
+    cache.0.resize_with(cache.0.len().max(by_slot.len() * heads.key_value), Head::default);
+    cache.0.par_iter_mut().enumerate().for_each(|(index, head)| {
+        if let Some(Some(span)) = by_slot.get(index / heads.key_value) {
+            let left = index % heads.key_value * heads.width;
+            head.write(span, left..left + heads.width, keys, values);
+        }
+    });
+
+    // A block's rows are the query heads that share one key head, position by position.
+    let mut blocks = Vec::new();
+    for span in spans {
+        let rows = span.rows.len() * heads.group();
+        for key_head in 0..heads.key_value {
+            blocks.extend((0..rows).step_by(BLOCK_ROWS).map(|top| (span, key_head, top..rows.min(top + BLOCK_ROWS))));
+        }
+    }
+    let mut mixed = vec![0.0; queries.count * queries.width];
+    let out = Shared::new(&mut mixed);
+    blocks.into_par_iter().with_max_len(16).for_each(|(span, key_head, rows)| {
+        let head = &cache.0[span.slot * heads.key_value + key_head];
+        SCRATCH.with_borrow_mut(|scratch| {
+            ARCH.dispatch(Block { spec, span, key_head, rows, queries, head, out: &out, scratch })
+        });
+    });
+    super::tensor(mixed, queries.count, queries.width)
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Block<'a> {
+    spec: &'a Attention,
+    span: &'a Span,
+    key_head: usize,
+    rows: Range<usize>,
+    queries: &'a Rows,
+    head: &'a Head,
+    out: &'a Shared<'a>,
+    scratch: &'a mut Vec<f32>,
+}
+
+impl WithSimd for Block<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (heads, panel, count) = (self.spec.heads, 2 * S::F32_LANES, self.rows.len());
+        let (width, group) = (heads.width, heads.group());
+        // Where a row of the block lies in the queries and in the output.
+        let place = |row: usize| (self.span.rows.start + row / group, (self.key_head * group + row % group) * width);
+        let visible = |row: usize| {
+            let end = self.span.start + row / group + 1;
+            end.saturating_sub(self.spec.window.unwrap_or(end))..end
+        };
+        let first_key = visible(self.rows.start).start / panel * panel;
+        let key_count = visible(self.rows.end - 1).end - first_key;
+        let (stride, padded) = (key_count.next_multiple_of(panel.max(32)) + 16, width.next_multiple_of(panel));
+        self.scratch.resize(self.scratch.len().max(count * (stride + padded)), 0.0);
+        let (scores, vectors) = self.scratch.split_at_mut(count * stride);
+
+        for (row, vector) in self.rows.clone().zip(vectors.chunks_exact_mut(padded)) {
+            let (token, column) = place(row);
+            for (scaled, query) in vector.iter_mut().zip(&self.queries.row(token)[column..column + width]) {
+                *scaled = query * self.spec.scale;
+            }
+        }
+        for key in (0..key_count).step_by(panel) {
+            for top in (0..count).step_by(MAX_ROWS) {
+                Tile {
+                    rows: MAX_ROWS.min(count - top),
+                    depth: width,
+                    left: &vectors[top * padded..],
+                    left_row_stride: padded,
+                    left_depth_stride: 1,
+                    panel: &self.head.keys[(first_key + key) * width..],
+                    panel_stride: panel,
+                    out: &mut scores[top * stride + key..],
+                    out_stride: stride,
+                    accumulate: false,
+                    upcoming: bytemuck::cast_slice(&self.head.values[0][..0]),
+                }
+                .run(simd);
+            }
+        }
+
+        let mut totals = [0.0; BLOCK_ROWS];
+        for ((row, scores), total) in self.rows.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut totals) {
+            // Whole vectors throughout: the masked scores become weights of zero.
+            let (seen, scores) = (visible(row), &mut scores[..key_count.next_multiple_of(32)]);
+            scores[..seen.start - first_key].fill(f32::NEG_INFINITY);
+            scores[seen.end - first_key..].fill(f32::NEG_INFINITY);
+            let largest = math::max(scores);
+            math::apply(
+                scores,
+                #[inline(always)]
+                |score| math::exp(score - largest),
+            );
+            *total = math::sum(
+                scores,
+                #[inline(always)]
+                |weight| weight,
+            );
+        }
+
+        for key in (0..key_count).step_by(BLOCK_KEYS) {
+            for (part, values) in self.head.values.iter().enumerate() {
+                for top in (0..count).step_by(MAX_ROWS) {
+                    Tile {
+                        rows: MAX_ROWS.min(count - top),
+                        depth: BLOCK_KEYS.min(key_count - key),
+                        left: &scores[top * stride + key..],
+                        left_row_stride: stride,
+                        left_depth_stride: 1,
+                        panel: &values[(first_key + key) * panel..],
+                        panel_stride: panel,
+                        out: &mut vectors[top * padded + part * panel..],
+                        out_stride: padded,
+                        accumulate: key > 0,
+                        upcoming: bytemuck::cast_slice(&values[..0]),
+                    }
+                    .run(simd);
+                }
+            }
+        }
+        for ((row, vector), total) in self.rows.clone().zip(vectors.chunks_exact(padded)).zip(totals) {
+            let (token, column) = place(row);
+            // SAFETY: each token's query head belongs to exactly one block.
+            let out = unsafe { self.out.part(token * heads.query_width() + column, width) };
+            for (out, value) in out.iter_mut().zip(vector) {
+                *out = value / total;
+            }
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! Multiplying by a weight matrix that is rearranged once, as it is read, and stays in its stored type.
+//! General libraries rearrange the weights on every call, which is most of the cost of a few-row multiply.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use anyhow::Result;
+use burn::tensor::Tensor;
+use half::slice::HalfFloatSliceExt;
+use pulp::{Simd, WithSimd};
+use rayon::prelude::*;
+
+use super::kernel::{MAX_ROWS, Tile, panel_width};
+use super::{ARCH, Rows, Shared, math};
+use crate::family::spec::Activation;
+use crate::weights::{Dtype, Stored};
+
+/// Values of a panel that are used at once: they stay in the first-level cache.
+const PANEL_BLOCK_VALUES: usize = 4096;
+/// Tiles of rows, and columns, in one task: its input and output stay in the second-level cache.
+const TASK_TILES: usize = 24;
+const TASK_COLUMNS: usize = 256;
+
+const CACHE_LINE: usize = 64;
+
+/// Weights as `[panel][input][column]`, the last panel padded with zeros.
+pub struct Packed {
+    dtype: Dtype,
+    pub inputs: usize,
+    pub outputs: usize,
+    buffer: Vec<u8>,
+    /// The part of `buffer` in use, which starts on a cache line.
+    used: Range<usize>,
+}
+
+impl Packed {
+    fn zeroed(dtype: Dtype, inputs: usize, outputs: usize) -> Self {
+        let length = outputs.next_multiple_of(panel_width()) * inputs * dtype.width();
+        let buffer = vec![0; length + CACHE_LINE];
+        let start = buffer.as_ptr().align_offset(CACHE_LINE);
+        Self { dtype, inputs, outputs, buffer, used: start..start + length }
+    }
+
+    fn panel_bytes(&self) -> usize {
+        panel_width() * self.inputs * self.dtype.width()
+    }
+
+    /// `weight` is `[outputs, inputs]`, or the reverse if `transposed`.
+    pub fn read(weight: &Stored, transposed: bool) -> Result<Self> {
+        let (inputs, outputs) = (weight.shape[usize::from(!transposed)], weight.shape[usize::from(transposed)]);
+        let mut packed = Self::zeroed(weight.dtype.clone(), inputs, outputs);
+        let (columns, size, panel_bytes) = (panel_width(), weight.dtype.width(), packed.panel_bytes());
+        let panels = &mut packed.buffer[packed.used.clone()];
+        if transposed {
+            for rows in weight.row_blocks(1) {
+                let values = weight.read_rows(rows.clone())?;
+                for (index, panel) in panels.chunks_mut(panel_bytes).enumerate() {
+                    let part = index * columns * size..outputs.min((index + 1) * columns) * size;
+                    let lines = panel.chunks_mut(columns * size).skip(rows.start);
+                    for (line, row) in lines.zip(values.chunks(outputs * size)) {
+                        line[..part.len()].copy_from_slice(&row[part.clone()]);
+                    }
+                }
+            }
+        } else {
+            let blocks = weight.row_blocks(columns);
+            panels.par_chunks_mut(blocks[0].len().div_ceil(columns) * panel_bytes).zip(blocks).try_for_each(
+                |(panels, rows)| {
+                    for (panel, rows) in panels.chunks_mut(panel_bytes).zip(weight.read_rows(rows)?.chunks(panel_bytes))
+                    {
+                        let interleave = if size == 4 { interleave::<4> } else { interleave::<2> };
+                        interleave(rows, panel, inputs, columns);
+                    }
+                    anyhow::Ok(())
+                },
+            )?;
+        }
+        Ok(packed)
+    }
+
+    /// The weights of one output: a token's embedding, when the head is tied to the table.
+    pub fn row(&self, output: usize) -> Vec<f32> {
+        let (columns, size) = (panel_width(), self.dtype.width());
+        let panel = &self.buffer[self.used.start + output / columns * self.panel_bytes()..][..self.panel_bytes()];
+        let mut bytes = Vec::with_capacity(self.inputs * size);
+        for line in panel.chunks(columns * size) {
+            bytes.extend_from_slice(&line[output % columns * size..][..size]);
+        }
+        self.dtype.widen(&bytes)
+    }
+
+    /// `activation(x · Wᵀ + bias)`
+    pub fn multiply(&self, x: &Rows, bias: Option<&[f32]>, activation: Option<Activation>) -> Tensor<2> {
+        assert_eq!(x.width, self.inputs);
+        // Twenty rows run faster as four tiles of five than as three of six and one of two.
+        let height = x.count.div_ceil(x.count.div_ceil(MAX_ROWS));
+        let tiles = tile_rows(x, height);
+        let row_tasks = x.count.div_ceil(height * TASK_TILES);
+        let task_rows = x.count.div_ceil(row_tasks).next_multiple_of(height);
+        let column_tasks = (4 * rayon::current_num_threads()).div_ceil(row_tasks);
+        let task_columns = self.outputs.div_ceil(column_tasks).min(TASK_COLUMNS).next_multiple_of(panel_width());
+        let column_tasks = self.outputs.div_ceil(task_columns);
+
+        let mut values = vec![0.0; x.count * self.outputs];
+        let out = Shared::new(&mut values);
+        (0..x.count.div_ceil(task_rows) * column_tasks).into_par_iter().with_max_len(1).for_each(|task| {
+            let (top, left) = (task / column_tasks * task_rows, task % column_tasks * task_columns);
+            let (rows, columns) = (top..x.count.min(top + task_rows), left..self.outputs.min(left + task_columns));
+            SCRATCH.with_borrow_mut(|scratch| {
+                ARCH.dispatch(Task {
+                    weights: self,
+                    tiles: &tiles,
+                    height,
+                    rows,
+                    columns,
+                    bias,
+                    activation,
+                    out: &out,
+                    scratch,
+                });
+            });
+        });
+        super::tensor(values, x.count, self.outputs)
+    }
+}
+
+/// Turns up to `columns` rows of `SIZE`-byte values into one panel.
+fn interleave<const SIZE: usize>(rows: &[u8], panel: &mut [u8], inputs: usize, columns: usize) {
+    const BLOCK: usize = 64;
+    let (rows, panel) = (rows.as_chunks::<SIZE>().0, panel.as_chunks_mut::<SIZE>().0);
+    for (index, block) in panel.chunks_mut(BLOCK * columns).enumerate() {
+        for (column, row) in rows.chunks_exact(inputs).enumerate() {
+            for (line, value) in block.chunks_exact_mut(columns).zip(&row[index * BLOCK..]) {
+                line[column] = *value;
+            }
+        }
+    }
+}
+
+/// The input as `[tile][input][row]`, so that the kernel reads it in order.
+fn tile_rows(x: &Rows, height: usize) -> Vec<f32> {
+    let width = x.width * MAX_ROWS;
+    super::map_rows(
+        x.count.div_ceil(height),
+        width,
+        width / 4,
+        #[inline(always)]
+        |tile, values| {
+            let rows: [&[f32]; MAX_ROWS] = std::array::from_fn(|row| x.row((tile * height + row).min(x.count - 1)));
+            for (input, line) in values.as_chunks_mut::<MAX_ROWS>().0.iter_mut().enumerate() {
+                *line = std::array::from_fn(|row| rows[row][input]);
+            }
+        },
+    )
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Task<'a> {
+    weights: &'a Packed,
+    tiles: &'a [f32],
+    height: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    bias: Option<&'a [f32]>,
+    activation: Option<Activation>,
+    out: &'a Shared<'a>,
+    scratch: &'a mut Vec<f32>,
+}
+
+impl WithSimd for Task<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (weights, rows, columns) = (self.weights, self.rows, self.columns);
+        let (width, size) = (2 * S::F32_LANES, weights.dtype.width());
+        let panels = columns.start / width..columns.end.div_ceil(width);
+        // The odd number of cache lines keeps a tile's rows from competing for one cache set.
+        let stride = (panels.len() * width).next_multiple_of(32) + 16;
+        self.scratch.resize(self.scratch.len().max(CACHE_LINE + PANEL_BLOCK_VALUES + rows.len() * stride), 0.0);
+        let aligned = self.scratch.as_ptr().align_offset(CACHE_LINE);
+        let (widened, sums) = self.scratch[aligned..].split_at_mut(PANEL_BLOCK_VALUES);
+
+        let (block_depth, all) = (PANEL_BLOCK_VALUES / width, &weights.buffer[weights.used.clone()]);
+        let block = |panel: usize, start: usize| {
+            let end = weights.inputs.min(start + block_depth);
+            let line = |input: usize| (panel * weights.inputs + input) * width * size;
+            all.get(line(start)..line(end)).unwrap_or(&all[..0])
+        };
+        let tile_count = rows.len().div_ceil(self.height);
+        for start in (0..weights.inputs).step_by(block_depth) {
+            for panel in panels.clone() {
+                let values = widen(&weights.dtype, block(panel, start), widened);
+                let next = match (panel + 1 < panels.end, start + block_depth < weights.inputs) {
+                    (true, _) => block(panel + 1, start),
+                    (false, true) => block(panels.start, start + block_depth),
+                    (false, false) => block(panels.end, 0),
+                };
+                let (share, first_tile) = (next.len() / tile_count, rows.start / self.height);
+                for tile in 0..tile_count {
+                    let top = tile * self.height;
+                    Tile {
+                        rows: self.height.min(rows.len() - top),
+                        depth: values.len() / width,
+                        left: &self.tiles[((first_tile + tile) * weights.inputs + start) * MAX_ROWS..],
+                        left_row_stride: 1,
+                        left_depth_stride: MAX_ROWS,
+                        panel: values,
+                        panel_stride: width,
+                        out: &mut sums[top * stride + (panel - panels.start) * width..],
+                        out_stride: stride,
+                        accumulate: start > 0,
+                        upcoming: &next[tile * share..][..share],
+                    }
+                    .run(simd);
+                }
+            }
+        }
+
+        for (row, sums) in rows.clone().zip(sums.chunks_mut(stride)) {
+            let sums = &mut sums[..columns.len()];
+            if let Some(bias) = self.bias {
+                for (sum, bias) in sums.iter_mut().zip(&bias[columns.clone()]) {
+                    *sum += bias;
+                }
+            }
+            if let Some(activation) = self.activation {
+                math::activate(sums, activation);
+            }
+            // SAFETY: no other task has these rows and columns.
+            unsafe { self.out.part(row * weights.outputs + columns.start, columns.len()) }.copy_from_slice(sums);
+        }
+    }
+}
+
+#[inline(always)]
+fn widen<'a>(dtype: &Dtype, bytes: &'a [u8], scratch: &'a mut [f32]) -> &'a [f32] {
+    if *dtype == Dtype::F32 {
+        return bytemuck::cast_slice(bytes);
+    }
+    let scratch = &mut scratch[..bytes.len() / 2];
+    if *dtype == Dtype::F16 {
+        bytemuck::cast_slice::<_, half::f16>(bytes).convert_to_f32_slice(scratch);
+    } else {
+        for (wide, &bits) in scratch.iter_mut().zip(bytemuck::cast_slice::<_, u16>(bytes)) {
+            *wide = f32::from_bits(u32::from(bits) << 16);
+        }
+    }
+    scratch
+}
