@@ -4,6 +4,7 @@
 
 pub mod config;
 pub mod escape;
+pub mod eval;
 pub mod family;
 pub mod fault;
 pub mod files;

@@ -1,0 +1,187 @@
+//! Scoring and generating with our own forward pass.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use rand::{Rng, SeedableRng};
+use rand_pcg::Pcg64;
+use rayon::prelude::*;
+
+use super::{Predictor, Progress, Request};
+use crate::model::{Cache, Model, Pass};
+use crate::record::Decoding;
+use crate::text::windows::Window;
+
+pub struct Builtin(pub Model);
+
+/// Splits items, in order, into runs whose sizes add up to at most `limit`. An item over it stands alone.
+fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<usize>> {
+    let (mut runs, mut total) = (Vec::<Range<usize>>::new(), 0);
+    for (index, size) in sizes.enumerate() {
+        total += size;
+        match runs.last_mut() {
+            Some(run) if total <= limit => run.end += 1,
+            _ => {
+                runs.push(index..index + 1);
+                total = size;
+            }
+        }
+    }
+    runs
+}
+
+impl Predictor for Builtin {
+    fn nats(&mut self, windows: &[Window], progress: Progress) -> Result<Vec<Vec<f32>>> {
+        let (model, mut nats) = (&self.0, vec![Vec::new(); windows.len()]);
+        // Windows of like length go together, which leaves a GPU little to pad.
+        let mut order: Vec<_> = (0..windows.len()).collect();
+        order.sort_by_key(|&index| std::cmp::Reverse(windows[index].input.len()));
+        let length = |index: &usize| windows[*index].input.len();
+        let packs: Vec<_> =
+            runs_within(order.iter().map(length), model.plan.pass_tokens).into_iter().map(|run| &order[run]).collect();
+
+        let (mut done, total) = (0, (packs.len() * model.spec.layers.len()) as u64);
+        for round in runs_within(packs.iter().map(|pack| pack.iter().map(length).sum()), model.plan.round_tokens) {
+            let build = |pack: &&[usize]| {
+                let (mut pass, mut targets) = (Pass::default(), Vec::new());
+                for (slot, window) in pack.iter().map(|&index| &windows[index]).enumerate() {
+                    let rows = pass.batch.push(slot, &window.input, 0);
+                    pass.wanted.extend(window.rows.iter().map(|row| rows.start + row));
+                    targets.extend(&window.targets);
+                }
+                (pass, targets)
+            };
+            let (passes, targets): (Vec<_>, Vec<_>) = packs[round.clone()].iter().map(build).unzip();
+            let mut tick = || {
+                done += 1;
+                progress(done, total);
+            };
+            let mut scored = model.nats(&passes, &targets, &mut tick)?.into_iter().flatten();
+            for &index in packs[round].iter().copied().flatten() {
+                nats[index] = scored.by_ref().take(windows[index].targets.len()).collect();
+            }
+        }
+        Ok(nats)
+    }
+
+    fn generate(
+        &mut self,
+        requests: &[Request],
+        decoding: Decoding,
+        tokens: usize,
+        progress: Progress,
+    ) -> Result<Vec<Option<Vec<u32>>>> {
+        let limit = self.0.spec.position_limit().unwrap_or(usize::MAX);
+        let groups = runs_within(
+            requests.iter().map(|request| limit.min(request.input.len() + decoding.max_new_tokens)),
+            self.0.plan.cache_tokens,
+        );
+        let (mut written, total) = (Vec::new(), (groups.len() * decoding.max_new_tokens) as u64);
+        for (number, group) in groups.into_iter().enumerate() {
+            let mut cache = Cache::default();
+            let mut drafts: Vec<_> = requests[group].iter().enumerate().map(Draft::new).collect();
+            for step in 1..=decoding.max_new_tokens {
+                let mut going: Vec<_> = drafts.iter_mut().filter(|draft| draft.going).collect();
+                self.step(&mut going, &mut cache, decoding.temperature, tokens)?;
+                progress((number * decoding.max_new_tokens + step) as u64, total);
+            }
+            written.extend(
+                drafts
+                    .into_iter()
+                    .map(|draft| draft.finite.then(|| draft.tokens[draft.request.input.len()..].to_vec())),
+            );
+        }
+        Ok(written)
+    }
+}
+
+/// A sequence being generated.
+struct Draft<'a> {
+    request: &'a Request,
+    slot: usize,
+    tokens: Vec<u32>,
+    /// How many of them are in the cache.
+    cached: usize,
+    random: Pcg64,
+    going: bool,
+    finite: bool,
+}
+
+impl<'a> Draft<'a> {
+    fn new((slot, request): (usize, &'a Request)) -> Self {
+        Self {
+            request,
+            slot,
+            tokens: request.input.clone(),
+            cached: 0,
+            random: Pcg64::seed_from_u64(request.seed),
+            going: true,
+            finite: true,
+        }
+    }
+}
+
+impl Builtin {
+    /// Adds one token to each draft.
+    fn step(&self, drafts: &mut [&mut Draft], cache: &mut Cache, temperature: f64, tokens: usize) -> Result<()> {
+        let spec = &self.0.spec;
+        // Past the limit a sequence is fed whole each time, and with learned positions only its end, as nanoGPT does.
+        let (cache_limit, position_limit) = (spec.cache_limit(), spec.position_limit().unwrap_or(usize::MAX));
+        let fed = |draft: &Draft| match draft.tokens.len() {
+            length if length > cache_limit => (length.saturating_sub(position_limit), 0),
+            _ => (0, draft.cached),
+        };
+        let sizes = drafts.iter().map(|draft| draft.tokens.len() - fed(draft).0 - fed(draft).1);
+        for run in runs_within(sizes, self.0.plan.pass_tokens) {
+            let mut pass = Pass::default();
+            for draft in &drafts[run.clone()] {
+                let (first, cached) = fed(draft);
+                pass.wanted.push(pass.batch.push(draft.slot, &draft.tokens[first..], cached).end - 1);
+            }
+            drafts[run].par_iter_mut().zip(self.0.logits(pass, cache)?).for_each(|(draft, logits)| {
+                let next = choose(&logits[..tokens.min(logits.len())], temperature, &mut draft.random);
+                draft.cached = draft.tokens.len();
+                draft.tokens.extend(next);
+                draft.finite = next.is_some();
+                draft.going = next.is_some_and(|token| !draft.request.stops.contains(&token));
+            });
+        }
+        Ok(())
+    }
+}
+
+/// The likeliest token, the first of equals, or a draw at the temperature. None if a logit is not finite.
+fn choose(logits: &[f32], temperature: f64, random: &mut Pcg64) -> Option<u32> {
+    let (mut best, mut largest, mut finite) = (0, f32::NEG_INFINITY, true);
+    for (token, &logit) in logits.iter().enumerate() {
+        finite &= logit.is_finite();
+        if logit > largest {
+            (best, largest) = (token, logit);
+        }
+    }
+    if finite && temperature > 0.0 {
+        let weights: Vec<_> = logits.iter().map(|logit| (f64::from(logit - largest) / temperature).exp()).collect();
+        let mut left = random.random::<f64>() * weights.iter().sum::<f64>();
+        let drawn = weights.iter().position(|weight| {
+            left -= weight;
+            left < 0.0
+        });
+        best = drawn.unwrap_or(best);
+    }
+    finite.then_some(best as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn draws_follow_the_softmax_at_the_temperature() {
+        // At temperature 2 the weights are 1 : 3.
+        let (logits, mut random) = ([0.0, 2.0 * 3f32.ln()], Pcg64::seed_from_u64(1));
+        let ones = (0..20_000).filter(|_| choose(&logits, 2.0, &mut random) == Some(1)).count();
+        assert!((ones as f64 / 20_000.0 - 0.75).abs() < 0.01);
+        assert_eq!(choose(&[1.0, 3.0, 3.0], 0.0, &mut random), Some(1));
+        assert_eq!(choose(&[1.0, f32::NAN], 0.0, &mut random), None);
+    }
+}

@@ -1,0 +1,125 @@
+//! Running a prompt sheet, and marking what each continuation shows.
+
+use anyhow::Result;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{Predictor, Progress, Request};
+use crate::fault::{fault, refuse};
+use crate::job::Sheet;
+use crate::record::{Continuation, Decoding, Prompt};
+use crate::text::corpus::Corpus;
+use crate::text::{Tokenizer, sheet, spans};
+
+/// A sheet, ready for the model.
+pub struct Prepared {
+    /// Each prompt, with its continuation once it has one.
+    entries: Vec<(Prompt, Option<Continuation>)>,
+    pub requests: Vec<Request>,
+    /// For each request, the index of its entry.
+    entry_of: Vec<usize>,
+}
+
+/// What a prompt must fit.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub positions: usize,
+    pub vocabulary: usize,
+}
+
+impl Prepared {
+    /// A prompt that cannot be run is skipped with its reason.
+    pub fn new(sheet: &Sheet, chat_tuned: bool, tokenizer: &Tokenizer, decoding: Decoding, limits: Limits) -> Self {
+        let mut prepared = Self { entries: Vec::new(), requests: Vec::new(), entry_of: Vec::new() };
+        for prompt in sheet.prompts.clone().unwrap_or_else(|| sheet::built_in(chat_tuned)) {
+            let mut skipped = None;
+            if !sheet.done.contains(&decoding.protocol(&prompt)) {
+                match request(&prompt, tokenizer, decoding, limits) {
+                    Ok(request) => {
+                        prepared.requests.push(request);
+                        prepared.entry_of.push(prepared.entries.len());
+                    }
+                    Err(error) => skipped = Some(skip(format!("{error:#}"))),
+                }
+            }
+            prepared.entries.push((prompt, skipped));
+        }
+        prepared
+    }
+
+    pub fn run(
+        mut self,
+        model: &mut dyn Predictor,
+        tokenizer: &Tokenizer,
+        decoding: Decoding,
+        train: Option<&Corpus>,
+        progress: Progress,
+    ) -> Result<Vec<(Prompt, Option<Continuation>)>> {
+        let written = model.generate(&self.requests, decoding, tokenizer.size(), progress)?;
+        for ((request, &entry), ids) in self.requests.iter().zip(&self.entry_of).zip(written) {
+            let (prompt, slot) = &mut self.entries[entry];
+            *slot = Some(ids.map_or_else(
+                || Ok(skip("the model's output is not finite".into())),
+                |ids| describe(prompt, request, ids, tokenizer),
+            )?);
+        }
+        let mut ran: Vec<_> = self
+            .entries
+            .iter_mut()
+            .filter_map(|(_, continuation)| continuation.as_mut().filter(|one| one.skipped.is_none()))
+            .collect();
+        // Trouble with the training file must not cost the generations; its loss reports that trouble.
+        let texts: Vec<_> = ran.iter().map(|continuation| continuation.text.as_str()).collect();
+        let copied = train.and_then(|corpus| spans::copied(&texts, corpus, tokenizer).ok()?);
+        ran.iter_mut()
+            .zip(copied.into_iter().flatten())
+            .for_each(|(continuation, spans)| continuation.copied = Some(spans));
+        Ok(self.entries)
+    }
+}
+
+fn skip(reason: String) -> Continuation {
+    Continuation { skipped: Some(reason), ..Continuation::default() }
+}
+
+fn request(prompt: &Prompt, tokenizer: &Tokenizer, decoding: Decoding, limits: Limits) -> Result<Request> {
+    let mut stops = tokenizer.stops.clone();
+    let input = match &prompt.messages {
+        None => tokenizer.encode_document(&prompt.text)?,
+        Some(messages) => {
+            let chat =
+                tokenizer.chat.as_ref().ok_or_else(|| fault!(Unsupported, "the tokenizer has no chat template"))?;
+            stops.extend(chat.end_of_turn(tokenizer));
+            chat.prompt(tokenizer, messages)?
+        }
+    };
+    if !(1..=limits.positions).contains(&input.len()) {
+        refuse!(Unsupported, "it has {} tokens, and the model takes 1 to {}", input.len(), limits.positions);
+    }
+    if let Some(id) = input.iter().find(|&&id| id as usize >= limits.vocabulary) {
+        refuse!(Unsupported, "the model has no token {id}");
+    }
+    stops.retain(|_| !decoding.ignore_eos);
+    Ok(Request { input, stops, seed: xxh3_64_with_seed(prompt.text.as_bytes(), decoding.seed) })
+}
+
+fn describe(
+    prompt: &Prompt,
+    request: &Request,
+    mut token_ids: Vec<u32>,
+    tokenizer: &Tokenizer,
+) -> Result<Continuation> {
+    let stopped = token_ids.pop_if(|last| request.stops.contains(last)).is_some();
+    let text = tokenizer.decode(&token_ids)?;
+    let joined = tokenizer.decode(&[&request.input[..], &token_ids].concat())?;
+    let lost = joined.strip_prefix(&tokenizer.decode(&request.input)?).and_then(|added| added.strip_suffix(&text));
+    Ok(Continuation {
+        space_before: lost == Some(" "),
+        passed: prompt.expected.as_ref().map(|expected| sheet::passes(&text, expected)),
+        repeated: spans::repeated(&text),
+        text,
+        token_ids,
+        stopped,
+        skipped: None,
+        copied: None,
+    })
+}

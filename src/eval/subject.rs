@@ -1,0 +1,107 @@
+//! Everything on disk that makes up the model under test: checkpoint, config, base model and tokenizer.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::config::Settings;
+use crate::family::{self, Lora, Source, Spec};
+use crate::fault::fault;
+use crate::layout::{Checkpoint, Format};
+use crate::text::Tokenizer;
+use crate::weights::{self, Tensors};
+use crate::{files, hub};
+
+pub struct Subject {
+    pub checkpoint: Checkpoint,
+    /// The model that an adapter applies to.
+    base: Option<Checkpoint>,
+    /// Whether to leave the adapter out.
+    base_only: bool,
+    pub config: Value,
+    pub notes: Vec<String>,
+}
+
+impl Subject {
+    pub fn open(path: &Path, settings: &Settings, base_only: bool) -> Result<Self> {
+        let checkpoint = Checkpoint::inspect(path)?;
+        let mut notes = Vec::new();
+        let base = (checkpoint.format == Format::Peft)
+            .then(|| Checkpoint::inspect(&find_base(&checkpoint, settings)?))
+            .transpose()?;
+        if let Some(base) = &base {
+            notes.push(format!("The adapter is scored on the unquantised base {}; if it was trained as QLoRA, the trainer's losses differ slightly.", base.path.display()));
+        }
+        let mut config = base.as_ref().unwrap_or(&checkpoint).config.clone();
+        if let Some(path) = &settings.model_config {
+            let given: Value =
+                files::read_json(&if path.is_dir() { path.join("config.json") } else { path.0.clone() })?;
+            // nanochat's settings add the constants that its files do not record. Any other config is whole.
+            match config.as_object_mut().zip(given.as_object()).filter(|_| checkpoint.format == Format::Nanochat) {
+                Some((recorded, constants)) => recorded.extend(constants.clone()),
+                None => config = given,
+            }
+        }
+        Ok(Self { checkpoint, base, base_only, config, notes })
+    }
+
+    /// The tensors that make this checkpoint what it is.
+    pub fn own_tensors(&self) -> Result<Tensors> {
+        weights::open(self.base.as_ref().filter(|_| self.base_only).unwrap_or(&self.checkpoint))
+    }
+
+    /// What a user's scorer is given to load.
+    pub fn paths(&self) -> (&Path, Option<&Path>) {
+        match &self.base {
+            Some(base) if self.base_only => (&base.path, None),
+            base => (&self.checkpoint.path, base.as_ref().map(|base| &*base.path)),
+        }
+    }
+
+    /// The name under which an adapter knows its base.
+    pub fn base_name(&self) -> &Value {
+        &self.checkpoint.config["base_model_name_or_path"]
+    }
+
+    pub fn spec(&self) -> Result<Spec> {
+        let model = self.base.as_ref().unwrap_or(&self.checkpoint);
+        let adapter =
+            self.base.as_ref().filter(|_| !self.base_only).map(|_| weights::open(&self.checkpoint)).transpose()?;
+        let tensors = weights::open(model)?;
+        let build = || {
+            let lora = adapter.map(|tensors| Lora::new(self.checkpoint.config.clone(), tensors)).transpose()?;
+            family::spec(model.format, self.config.clone(), Source { tensors, lora })
+        };
+        build().with_context(|| self.checkpoint.path.display().to_string())
+    }
+
+    pub fn tokenizer(&self, settings: &Settings) -> Result<Tokenizer> {
+        let mut others: Vec<_> = self.base.iter().map(|base| base.path.clone()).collect();
+        others.extend(
+            settings.model_config.iter().map(|path| if path.is_dir() { path } else { files::parent(path) }.to_owned()),
+        );
+        // nanoGPT keeps its vocabulary beside its token files.
+        let data = settings.val.iter().map(|(_, path)| path).chain(&settings.train);
+        others.extend(
+            data.filter(|_| self.checkpoint.format == Format::NanoGpt).map(|path| path.with_file_name("meta.pkl")),
+        );
+        Tokenizer::find(&self.checkpoint, &self.config, settings.tokenizer.as_deref(), &others)
+    }
+}
+
+fn find_base(adapter: &Checkpoint, settings: &Settings) -> Result<PathBuf> {
+    let recorded = Path::new(adapter.config["base_model_name_or_path"].as_str().unwrap_or("its base model"));
+    let name = settings.base.as_deref().unwrap_or(recorded);
+    // A recorded path starts from the trainer's working directory, which is usually above the checkpoint.
+    let mut places = adapter.path.ancestors().chain([Path::new(".")]).map(|folder| folder.join(name));
+    let found = places.find(|place| place.join("config.json").exists() || place.is_file());
+    found.or_else(|| hub::cached(name, adapter.config["revision"].as_str())).ok_or_else(|| {
+        fault!(
+            Unreadable,
+            "{} is an adapter on {}, which is neither a model folder nor in the hub cache; give its folder with --base",
+            adapter.path.display(),
+            name.display()
+        )
+    })
+}
