@@ -15,5 +15,8 @@ pub mod model;
 pub mod pickle;
 pub mod record;
 pub mod stats;
+pub mod status;
+pub mod store;
 pub mod text;
+pub mod verdict;
 pub mod weights;
