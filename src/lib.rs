@@ -2,7 +2,9 @@
 //!
 //! The library exists for the `stepwatch` binary and its tests. `docs/architecture.md` has the map of its modules.
 
+pub mod cli;
 pub mod config;
+pub mod daemon;
 pub mod escape;
 pub mod eval;
 pub mod family;
@@ -14,6 +16,7 @@ pub mod layout;
 pub mod model;
 pub mod pickle;
 pub mod record;
+pub mod serve;
 pub mod stats;
 pub mod status;
 pub mod store;

@@ -1,0 +1,165 @@
+//! `stepwatch eval`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::options::EvalOptions;
+use super::table;
+use super::terminal::{self, Output, show_progress};
+use crate::config::Settings;
+use crate::daemon::process::run_job;
+use crate::escape::printable;
+use crate::job::{Event, Job, Purpose, Setup};
+use crate::layout::{self, Checkpoint, Stamp};
+use crate::record::{AnyPath, Continuation, Figures, Logged, TRAIN};
+use crate::stats;
+use crate::status::{self, Named};
+use crate::text::sheet;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A checkpoint, or a run's folder for its latest
+    checkpoint: PathBuf,
+    #[command(flatten)]
+    options: EvalOptions,
+}
+
+#[derive(Serialize)]
+struct Document {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    step: Option<u64>,
+    path: String,
+    device: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adapter: Option<String>,
+    precision: String,
+    context: usize,
+    splits: Named<Figures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trainer: Option<Logged>,
+    samples: Vec<Sample>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Sample {
+    id: String,
+    prompt: String,
+    #[serde(flatten)]
+    continuation: Continuation,
+}
+
+/// The job of evaluating a checkpoint from nothing.
+pub fn job(checkpoint: &Checkpoint, settings: &Settings, purpose: Purpose) -> Result<Job> {
+    let splits = settings.splits(&checkpoint.facts);
+    Ok(Job {
+        checkpoint: AnyPath(checkpoint.path.clone()),
+        stamp: Stamp::of_checkpoint(&checkpoint.path).digest,
+        base_only: false,
+        purpose,
+        settings: settings.clone(),
+        train: splits.iter().find(|split| split.name == TRAIN).cloned(),
+        splits: splits.into_iter().map(|split| (split, None)).collect(),
+        sheet: sheet::wanted(settings)?,
+    })
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let settings = Settings::new(&args.options.section(None)?)?;
+    let checkpoint = Checkpoint::inspect(&layout::latest(&std::path::absolute(args.checkpoint)?))?;
+    let job = job(&checkpoint, &settings, Purpose::Eval)?;
+    let wanted: Vec<_> = job.splits.iter().map(|(split, _)| split.clone()).collect();
+    let (mut setup, mut losses, mut entries, mut overlaps) = (Setup::default(), Vec::new(), Vec::new(), Vec::new());
+    run_job(job, &mut |event| match event {
+        Event::Progress { stage, done, total } => show_progress(Some((stage, done, total))),
+        Event::Frozen { sample_key, sample } => {
+            overlaps.extend(sample.in_training.map(|count| (sample_key, count as u64)))
+        }
+        Event::Ready(ready) => setup = ready,
+        Event::Losses(scored) => losses = scored,
+        Event::Generations(written) => entries = written,
+        _ => {}
+    })?;
+
+    let splits = Named(losses.iter().map(|scored| (scored.split.clone(), stats::figures(&scored.units))).collect());
+    let at_step: Vec<_> = checkpoint.logged.iter().copied().filter(|row| Some(row.step) == checkpoint.step).collect();
+    let trainer = at_step.first().map(|row| Logged::summary(row.step, &at_step));
+    let mut notes = setup.notes.clone();
+    for (split, (name, figures)) in wanted.iter().zip(&splits.0) {
+        notes.extend(status::overlap_note(
+            name,
+            overlaps.iter().find(|(key, _)| *key == split.sample_key).map(|(_, count)| *count),
+            figures.documents,
+        ));
+    }
+    notes.extend(
+        splits
+            .0
+            .first()
+            .zip(trainer)
+            .and_then(|((name, figures), trainer)| status::cross_check(name, figures, &trainer, setup.chance_loss)),
+    );
+    if splits.0.iter().all(|(name, _)| name == TRAIN) {
+        notes.push("There is no validation loss; give --val to have one.".into());
+    }
+    let samples = entries
+        .into_iter()
+        .filter_map(|(prompt, written)| Some(Sample { id: prompt.id, prompt: prompt.text, continuation: written? }));
+    let document = Document {
+        step: checkpoint.step,
+        path: checkpoint.path.display().to_string(),
+        device: setup.device.clone(),
+        adapter: setup.adapter.clone(),
+        precision: setup.precision.clone(),
+        context: setup.context,
+        splits,
+        trainer,
+        samples: samples.collect(),
+        notes,
+    };
+    output.print(&document, || describe(&document, &setup))
+}
+
+fn describe(document: &Document, setup: &Setup) -> String {
+    let step = document.step.map_or(String::new(), |step| format!(", step {step}"));
+    let how = format!("{}; context {}; {} on {}", setup.model, setup.context, setup.precision, setup.device_name());
+    let mut parts = vec![format!("{}{step}\n{}\n", printable(&document.path), printable(&how))];
+    let row = |(name, figures): &(String, Figures)| {
+        let (perplexity, bpc) = (
+            table::with_margin(figures.perplexity, figures.perplexity_margin, 2),
+            table::with_margin(figures.bpc, figures.bpc_margin, 4),
+        );
+        vec![
+            name.clone(),
+            table::loss(figures),
+            perplexity,
+            table::bpb(figures),
+            bpc,
+            figures.documents.to_string(),
+            figures.tokens.to_string(),
+        ]
+    };
+    if !document.splits.0.is_empty() {
+        let heading =
+            ["split", "loss", "perplexity", "bits/byte", "bits/char", "documents", "tokens"].map(String::from).to_vec();
+        parts.push(table::columns(&[heading].into_iter().chain(document.splits.0.iter().map(row)).collect::<Vec<_>>()));
+    }
+    if !document.samples.is_empty() {
+        let rows = document
+            .samples
+            .iter()
+            .map(|sample| vec![sample.prompt.clone(), super::samples::describe(&sample.continuation)]);
+        parts.push(table::grid(
+            &[vec!["prompt".into(), "continuation".into()]].into_iter().chain(rows).collect::<Vec<_>>(),
+            terminal::width(),
+        ));
+    }
+    let logged = document.trainer.unwrap_or_default();
+    let theirs = [(logged.val_loss, "loss"), (logged.val_bpb, "bits per byte")]
+        .into_iter()
+        .filter_map(|(value, name)| Some(format!("The trainer's own validation {name}: {:.4}.", value?)));
+    parts.push(theirs.chain(document.notes.iter().cloned()).map(|note| printable(&note) + "\n").collect());
+    parts.join("\n")
+}

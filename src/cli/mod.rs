@@ -1,0 +1,72 @@
+//! The command line: arguments in, tables or JSON out.
+
+mod check;
+mod eval;
+mod options;
+mod samples;
+mod status;
+mod table;
+mod terminal;
+mod watch;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::daemon::process::WORKER_COMMAND;
+use crate::escape::printable;
+use crate::fault::{Cause, Fault};
+use terminal::Output;
+
+/// Watches a language-model training run, scores every checkpoint and says when it overfits.
+#[derive(Parser)]
+#[command(name = "stepwatch", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON document on stdout; logs go to stderr
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Score each checkpoint of a run as it is saved, and serve the page and the metrics
+    Watch(watch::Args),
+    /// Score one checkpoint now, and store nothing
+    Eval(eval::Args),
+    /// Say what is found in a run, what would be done with it and what that would cost
+    Check(check::Args),
+    /// Show each run's verdict and losses
+    Status(status::Args),
+    /// Show a run's generations: prompts down, steps across
+    Samples(samples::Args),
+    #[command(name = WORKER_COMMAND, hide = true)]
+    Worker,
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let Err(error) = run(cli.command, &Output { json: cli.json }) else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    let fault = Fault::of(&error);
+    terminal::say(&format!("error: {}", printable(&fault.message)));
+    ExitCode::from(if fault.cause == Cause::Usage { 2 } else { 1 })
+}
+
+fn run(command: Command, output: &Output) -> Result<()> {
+    if !matches!(command, Command::Worker) {
+        terminal::start_logging();
+    }
+    match command {
+        Command::Watch(args) => watch::run(args, output),
+        Command::Eval(args) => eval::run(args, output),
+        Command::Check(args) => check::run(args, output),
+        Command::Status(args) => status::run(args, output),
+        Command::Samples(args) => samples::run(args, output),
+        Command::Worker => crate::eval::worker::main(),
+    }
+}

@@ -1,0 +1,104 @@
+//! `stepwatch status`
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::options::StateOption;
+use super::table;
+use super::terminal::Output;
+use crate::escape::printable;
+use crate::record::TRAIN;
+use crate::status::{self, Checkpoint, Run};
+use crate::store::Progress;
+
+/// With several runs on show, each lists only its best checkpoint and this many of its last.
+const BRIEF_ROWS: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A run's name or folder [default: all runs]
+    run: Option<String>,
+    #[command(flatten)]
+    state: StateOption,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let store = args.state.open()?;
+    let runs = store.transaction(|| {
+        let rows =
+            if args.run.is_some() { vec![status::find_run(&store, args.run.as_deref())?] } else { store.runs()? };
+        rows.iter().map(|row| Run::load(&store, row)).collect::<Result<Vec<_>>>()
+    })?;
+    print(&runs.iter().collect::<Vec<_>>(), runs.len() == 1, output)
+}
+
+pub fn print(runs: &[&Run], in_full: bool, output: &Output) -> Result<()> {
+    #[derive(Serialize)]
+    struct Document<'a> {
+        runs: &'a [&'a Run],
+    }
+    output.print(&Document { runs }, || runs.iter().map(|run| describe(run, in_full)).collect::<Vec<_>>().join("\n"))
+}
+
+fn describe(run: &Run, in_full: bool) -> String {
+    let summary = &run.summary;
+    let mut lines = vec![
+        format!("{}: {}{}", summary.name, summary.verdict.name(), if summary.finished { " (finished)" } else { "" }),
+        format!("  {}", summary.reason),
+    ];
+    if let Some(step) = summary.best_step {
+        lines.push(format!("  best: step {step}, {}", summary.best_path.as_deref().unwrap_or("no longer on disk")));
+    }
+    let from = if in_full { 0 } else { run.checkpoints.len().saturating_sub(BRIEF_ROWS) };
+    let shown: Vec<_> = run
+        .checkpoints
+        .iter()
+        .enumerate()
+        .filter(|(index, one)| *index >= from || Some(one.step) == summary.best_step)
+        .map(|(_, one)| one)
+        .collect();
+    let mut text: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    if !shown.is_empty() {
+        text += &format!("\n{}", losses(run, &shown));
+    }
+    let errors =
+        shown.iter().filter_map(|checkpoint| Some(format!("Step {}: {}", checkpoint.step, checkpoint.error.as_ref()?)));
+    let remarks: String = errors
+        .chain(summary.error.clone())
+        .chain(summary.notes.iter().cloned())
+        .map(|remark| format!("  {}\n", printable(&remark)))
+        .collect();
+    if remarks.is_empty() { text } else { text + "\n" + &remarks }
+}
+
+type Column<'a> = (String, Box<dyn Fn(&Checkpoint) -> Option<String> + 'a>);
+
+fn losses(run: &Run, shown: &[&Checkpoint]) -> String {
+    let mut columns: Vec<Column> = vec![("step".into(), Box::new(|one| Some(one.step.to_string())))];
+    for name in run.sets.iter().map(|set| &set.name) {
+        columns.push((format!("{name} loss"), Box::new(|one| one.splits.get(name).map(table::loss))));
+        if name != TRAIN {
+            columns.push((format!("{name} bpb"), Box::new(|one| one.splits.get(name).map(table::bpb))));
+        }
+    }
+    let number = |value: f64| format!("{value:.4}");
+    if run.sets.iter().all(|set| set.name != TRAIN) {
+        columns.push(("trainer's train".into(), Box::new(move |one| one.trainer?.train_loss.map(number))));
+    }
+    columns.push(("trainer's val".into(), Box::new(move |one| one.trainer?.val_loss.map(number))));
+    columns.push(("trainer's bpb".into(), Box::new(move |one| one.trainer?.val_bpb.map(number))));
+    let standing = |one: &Checkpoint| {
+        let state = match one.state {
+            Progress::Evaluated => one.verdict.map_or("evaluated", |verdict| verdict.name()),
+            Progress::Pending => "pending",
+            Progress::Failed => "failed",
+            Progress::Missed => "missed",
+        };
+        Some(format!("{state}{}", if Some(one.step) == run.summary.best_step { ", best" } else { "" }))
+    };
+    columns.push(("verdict".into(), Box::new(standing)));
+    columns.retain(|(_, cell)| shown.iter().any(|one| cell(one).is_some()));
+    let heading = columns.iter().map(|(name, _)| name.clone()).collect();
+    let rows = shown.iter().map(|one| columns.iter().map(|(_, cell)| cell(one).unwrap_or_default()).collect());
+    table::columns(&[heading].into_iter().chain(rows).collect::<Vec<_>>())
+}

@@ -1,0 +1,57 @@
+//! `stepwatch watch`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::options::{EvalOptions, StateOption};
+use super::terminal::{Output, show_progress};
+use crate::config::WatchConfig;
+use crate::daemon::{self, Orders};
+use crate::fault::refuse;
+use crate::record::AnyPath;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder that the trainer saves to, or a glob. It need not exist yet
+    run_dir: Option<PathBuf>,
+    /// A watch.yaml; flags override it, and SIGHUP reads it again
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    state: StateOption,
+    /// The address of the page and the metrics [default: 127.0.0.1:8417]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Evaluate what is complete now, print the status and exit
+    #[arg(long)]
+    once: bool,
+    #[command(flatten)]
+    options: EvalOptions,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<()> {
+    let mut flags = args.options.section(args.run_dir)?;
+    (flags.listen, flags.state) = (args.listen, args.state.state.map(AnyPath));
+    let load = move || Orders::new(WatchConfig::load(args.config.as_deref(), &flags)?);
+    let board = if args.once {
+        let orders = load()?;
+        orders.require_folders()?;
+        daemon::once(orders, Box::new(show_progress))?
+    } else {
+        daemon::watch(load, Box::new(show_progress))?
+    };
+    let entries = board.watched();
+    let runs: Vec<_> = entries.iter().map(|entry| &entry.run).collect();
+    if args.once || output.json {
+        super::status::print(&runs, runs.len() == 1, output)?;
+    }
+    let mut errors = runs.iter().flat_map(|run| {
+        run.checkpoints.iter().filter_map(|checkpoint| checkpoint.error.as_ref()).chain(&run.summary.error)
+    });
+    match errors.next().filter(|_| args.once).map(|first| (first, errors.count())) {
+        Some((first, 0)) => refuse!(Other, "a checkpoint failed: {first}"),
+        Some((first, more)) => refuse!(Other, "{} checkpoints failed; the first: {first}", more + 1),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,280 @@
+//! One watched run: what is recorded of it, what is on disk, and so what work is left.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::history::{BASE_STAMP, Sighting};
+use super::order;
+use crate::config::{RunConfig, Split};
+use crate::job::{Job, Purpose, Sheet};
+use crate::record::{AnyPath, TRAIN, digest};
+use crate::status::{self, Activity, Board, Curves, PairedErrors};
+use crate::store::{CheckpointRow, Progress, RunRow, Store};
+use crate::text::corpus::Corpus;
+
+/// A run's settings with the sheet that they name, read once.
+#[derive(Clone, PartialEq)]
+pub struct Wanted {
+    pub config: RunConfig,
+    pub sheet: Option<Sheet>,
+}
+
+impl Wanted {
+    pub fn sheet_key(&self) -> Option<String> {
+        self.sheet.as_ref().map(|sheet| digest(&(&sheet.prompts, self.config.settings.decoding)))
+    }
+}
+
+/// The failed attempts at one row, while its files stay as they are.
+pub struct Retry {
+    pub stamp: String,
+    pub failures: usize,
+    /// None once it has been given up.
+    pub after: Option<Instant>,
+    pub on_cpu: bool,
+}
+
+pub struct Run {
+    pub row: RunRow,
+    pub wanted: Wanted,
+    /// In step order, superseded ones included.
+    pub rows: Vec<CheckpointRow>,
+    pub curves: Curves,
+    pub splits: Vec<Split>,
+    pub sightings: HashMap<PathBuf, Sighting>,
+    /// Paths that the trainer is still writing.
+    pub unfinished: HashSet<PathBuf>,
+    /// Rows that a worker has.
+    pub busy: HashSet<i64>,
+    pub retries: HashMap<i64, Retry>,
+    pub activity: Activity,
+    pub once: bool,
+    /// How many workers the daemon has.
+    pub workers: usize,
+    pub scanned: bool,
+    /// Whether the next scan must look at everything, even if the folder is as it was.
+    pub stale: bool,
+    pub next_scan: Instant,
+    /// When a worker was last started for it, so that runs take turns.
+    pub served: Option<Instant>,
+    /// The device line last logged.
+    pub device: String,
+    paired_errors: PairedErrors,
+}
+
+/// How soon a piece of work is wanted; the least comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    NewestLoss,
+    Loss,
+    Sheet,
+}
+
+impl Run {
+    pub fn new(store: &Store, row: RunRow, wanted: Wanted, once: bool) -> Result<Self> {
+        Ok(Self {
+            rows: store.checkpoints(row.id)?,
+            curves: Curves::load(store, row.id)?,
+            row,
+            wanted,
+            splits: Vec::new(),
+            sightings: HashMap::new(),
+            unfinished: HashSet::new(),
+            busy: HashSet::new(),
+            retries: HashMap::new(),
+            activity: Activity::default(),
+            once,
+            workers: 1,
+            scanned: false,
+            stale: true,
+            next_scan: Instant::now(),
+            served: None,
+            device: String::new(),
+            paired_errors: PairedErrors::default(),
+        })
+    }
+
+    /// The rows on the curve, in step order.
+    pub fn current(&self) -> impl DoubleEndedIterator<Item = &CheckpointRow> {
+        self.rows.iter().filter(|row| !row.superseded)
+    }
+
+    pub fn rescan(&mut self) {
+        (self.stale, self.next_scan) = (true, Instant::now());
+    }
+
+    /// Makes `change` to the run and its record together. If it returns true, the verdicts are worked out again,
+    /// within the same transaction, and the run is published. On an error, memory goes back to what is recorded.
+    pub fn update(
+        &mut self,
+        store: &Store,
+        board: &Board,
+        change: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Result<()> {
+        let outcome = store.transaction(|| {
+            if !change(self)? {
+                return Ok(None);
+            }
+            let (config, conditions) = (&self.wanted.config, &mut self.row.conditions);
+            (conditions.group, conditions.stall_seconds) = (config.group.clone(), config.stall_seconds);
+            self.splits = config.settings.splits(&self.row.facts);
+            store.set_splits(self.row.id, &self.splits)?;
+            self.curves = Curves::load(store, self.row.id)?;
+            status::judge(
+                store,
+                &mut self.row,
+                &mut self.rows,
+                &self.curves,
+                &config.thresholds,
+                &mut self.paired_errors,
+            )?;
+            store.save_run(&self.row)?;
+            status::Run::new(store, &self.row, &self.rows, &self.curves).map(Some)
+        });
+        match outcome {
+            Ok(view) => {
+                view.into_iter().for_each(|view| board.publish(view, Some(self.activity.clone())));
+                Ok(())
+            }
+            Err(error) => {
+                (self.row, self.rows, self.curves) =
+                    (store.run(self.row.id)?, store.checkpoints(self.row.id)?, Curves::load(store, self.row.id)?);
+                self.stale = true;
+                Err(error)
+            }
+        }
+    }
+
+    /// Where a row's weights can be read now, and the stamp that they have there.
+    pub fn source(&self, row: &CheckpointRow) -> Option<(PathBuf, String)> {
+        if row.stamp == BASE_STAMP {
+            return self
+                .current()
+                .rev()
+                .filter(|other| other.stamp != BASE_STAMP)
+                .find_map(|adapter| self.source(adapter));
+        }
+        let sighting = self.sightings.get(&row.path.0).filter(|sighting| sighting.candidate.stamp.digest == row.stamp);
+        sighting.map(|_| (row.path.0.clone(), row.stamp.clone()))
+    }
+
+    fn missing_splits(&self, row: &CheckpointRow) -> impl Iterator<Item = &Split> {
+        self.splits.iter().zip(&self.curves.0).filter(|(_, curve)| !curve.has(row.id)).map(|(split, _)| split)
+    }
+
+    fn lacks_loss(&self, row: &CheckpointRow) -> bool {
+        row.state != Progress::Evaluated
+            || row.read_stamp.as_ref() != Some(&row.stamp)
+            || self.missing_splits(row).next().is_some()
+    }
+
+    pub fn retry(&self, row: &CheckpointRow) -> Option<&Retry> {
+        self.retries.get(&row.id).filter(|retry| retry.stamp == row.stamp)
+    }
+
+    /// Work is what is wanted minus what is recorded. Returns the id of the row to do next.
+    pub fn next_work(&self) -> Option<(Urgency, i64)> {
+        let (rows, sheet_key, now): (Vec<_>, _, _) =
+            (self.current().collect(), self.wanted.sheet_key(), Instant::now());
+        // A final model may be an earlier checkpoint again, which shows only once those have been read.
+        let is_final =
+            |row: &CheckpointRow| self.sightings.get(&row.path.0).is_some_and(|seen| seen.candidate.is_final);
+        let pending = rows.iter().filter(|row| row.state == Progress::Pending).count();
+        let can_start = |row: &CheckpointRow| {
+            !self.busy.contains(&row.id)
+                && (pending <= 1 || !is_final(row))
+                && self.retry(row).is_none_or(|retry| retry.after.is_some_and(|after| after <= now))
+                && self.source(row).is_some()
+        };
+        let pick = |lacks: &dyn Fn(&CheckpointRow) -> bool| {
+            let marks: Vec<_> = rows
+                .iter()
+                .map(|row| order::Mark {
+                    step: row.step,
+                    done: !lacks(row) || self.busy.contains(&row.id),
+                    ready: lacks(row) && can_start(row),
+                })
+                .collect();
+            order::next(&marks)
+        };
+        if let Some(index) = pick(&|row| self.lacks_loss(row)) {
+            return Some((if index + 1 == rows.len() { Urgency::NewestLoss } else { Urgency::Loss }, rows[index].id));
+        }
+        pick(&|row| sheet_key.is_some() && row.sheet_key != sheet_key).map(|index| (Urgency::Sheet, rows[index].id))
+    }
+
+    /// The soonest that a failed attempt is due again.
+    pub fn next_retry(&self) -> Option<Instant> {
+        self.retries.values().filter_map(|retry| retry.after).filter(|&after| after > Instant::now()).min()
+    }
+
+    pub fn job(&mut self, store: &Store, row: &CheckpointRow, slot: usize, sharing: usize) -> Result<Option<Job>> {
+        let Some((path, stamp)) = self.source(row) else { return Ok(None) };
+        let mut settings = self.wanted.config.settings.clone();
+        if self.retry(row).is_some_and(|retry| retry.on_cpu) {
+            settings.device = crate::config::DeviceChoice::Cpu;
+        }
+        let mut sheet = self.wanted.sheet.clone().filter(|_| row.sheet_key != self.wanted.sheet_key());
+        if let Some(sheet) = &mut sheet {
+            let prompts = store.prompts(self.row.id)?;
+            let written = status::sheet::column(store, &prompts, row.id)?;
+            sheet.done = prompts
+                .into_iter()
+                .zip(written)
+                .filter_map(|(prompt, written)| written.map(|_| prompt.protocol))
+                .collect();
+        }
+        let frozen = |split: &Split| Ok((split.clone(), store.sample(self.row.id, &split.sample_key)?));
+        let job = Job {
+            checkpoint: AnyPath(path),
+            stamp,
+            base_only: row.stamp == BASE_STAMP,
+            // Weights that were hashed but never loaded are not yet known to be a model.
+            purpose: Purpose::Watch {
+                content: row.content.clone().filter(|_| row.state == Progress::Evaluated),
+                slot,
+                sharing,
+            },
+            splits: self.missing_splits(row).map(frozen).collect::<Result<_>>()?,
+            train: self.splits.iter().find(|split| split.name == TRAIN).cloned(),
+            settings,
+            sheet,
+        };
+        self.served = Some(Instant::now());
+        Ok(Some(job))
+    }
+
+    /// Says which data files differ from when their sample was frozen.
+    pub fn check_data(&mut self, store: &Store) -> Result<()> {
+        let mut notes = Vec::new();
+        for split in &self.splits {
+            let now = Corpus::open(&split.path, None, 0).map(|corpus| corpus.stamp());
+            if store
+                .sample_row(self.row.id, &split.sample_key)?
+                .zip(now.ok())
+                .is_some_and(|(frozen, now)| frozen.source_stamp != now)
+            {
+                notes.push(format!("{} has changed since its sample was frozen. The curve stays on the frozen text; to score the new text, give it under another file name.", split.path.display()));
+            }
+        }
+        notes
+            .iter()
+            .filter(|note| !self.row.conditions.data_notes.contains(note))
+            .for_each(|note| tracing::warn!("{}: {note}", self.row.name));
+        self.row.conditions.data_notes = notes;
+        Ok(())
+    }
+
+    /// When to look again without being woken: soon while something is awaited, else rarely enough to cost nothing.
+    pub fn scan_interval(&self, last_scan_took: Duration) -> Duration {
+        let (least, share) = if self.row.conditions.waiting.is_empty() {
+            (Duration::from_secs(5), 1500)
+        } else {
+            (Duration::from_millis(500), 20)
+        };
+        (last_scan_took * share).clamp(least, Duration::from_secs(60))
+    }
+}

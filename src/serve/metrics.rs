@@ -1,0 +1,252 @@
+//! `/metrics`, made from the board at each scrape, so that a restart loses no gauge.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
+
+use crate::fault::Cause;
+use crate::record::{Figures, State};
+use crate::status::{self, Activity, Checkpoint, Entry, Run};
+use crate::store::Progress;
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Each step of a curve is a series of its own.
+const MAX_CURVE_STEPS: usize = 200;
+
+const SKIP_REASONS: [&str; 3] = ["vanished", "superseded", "incomplete"];
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+#[derive(Default)]
+struct Families(BTreeMap<&'static str, MetricFamily>);
+
+impl Families {
+    fn add(&mut self, name: &'static str, help: &str, kind: MetricType, labels: Labels, mut metric: Metric) {
+        let family = self.0.entry(name).or_insert_with(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(format!("stepwatch_{name}"));
+            family.set_help(help.into());
+            family.set_field_type(kind);
+            family
+        });
+        let pair = |&(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        metric.set_label(labels.iter().map(pair).collect());
+        family.mut_metric().push(metric);
+    }
+
+    /// An unknown value is left out.
+    fn gauge(&mut self, name: &'static str, help: &str, labels: Labels, value: impl Into<Option<f64>>) {
+        if let Some(value) = value.into() {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            self.add(name, help, MetricType::GAUGE, labels, Metric::from_gauge(gauge));
+        }
+    }
+
+    fn counter(&mut self, name: &'static str, help: &str, labels: Labels, value: u64) {
+        let (mut counter, mut metric) = (Counter::default(), Metric::default());
+        counter.set_value(value as f64);
+        metric.set_counter(counter);
+        self.add(name, help, MetricType::COUNTER, labels, metric);
+    }
+
+    fn histogram(&mut self, name: &'static str, help: &str, labels: Labels, counts: &status::Histogram) {
+        let bucket = |(bound, count): (f64, u64)| {
+            let mut bucket = Bucket::default();
+            bucket.set_upper_bound(bound);
+            bucket.set_cumulative_count(count);
+            bucket
+        };
+        let (mut histogram, mut metric) = (Histogram::default(), Metric::default());
+        histogram.set_sample_count(counts.count);
+        histogram.set_sample_sum(counts.sum);
+        histogram.set_bucket(status::Histogram::BOUNDS.into_iter().zip(counts.at_most).map(bucket).collect());
+        metric.set_histogram(histogram);
+        self.add(name, help, MetricType::HISTOGRAM, labels, metric);
+    }
+}
+
+pub fn render(entries: &[Arc<Entry>]) -> prometheus::Result<String> {
+    let mut out = Families::default();
+    let build =
+        [("version", env!("CARGO_PKG_VERSION")), ("revision", option_env!("STEPWATCH_REVISION").unwrap_or("unknown"))];
+    out.gauge("build_info", "Always 1.", &build, 1.0);
+    for entry in entries {
+        latest(&mut out, &entry.run);
+        curves(&mut out, &entry.run);
+        standing(&mut out, &entry.run);
+        entry.activity.iter().for_each(|activity| work(&mut out, &entry.run.summary.name, activity));
+    }
+    prometheus::TextEncoder::new().encode_to_string(&Vec::from_iter(out.0.into_values()))
+}
+
+fn flag(value: bool) -> f64 {
+    f64::from(u8::from(value))
+}
+
+fn latest(out: &mut Families, run: &Run) {
+    let (name, Some(checkpoint)) = (run.summary.name.as_str(), run.latest()) else { return };
+    out.gauge("evaluated_step", "Step that the latest values describe.", &[("run", name)], checkpoint.step as f64);
+    for (split, figures) in &checkpoint.splits.0 {
+        let (labels, finite) = (&[("run", name), ("split", split)], figures.loss.is_finite());
+        out.gauge(
+            "loss_nats",
+            "Latest cross-entropy per scored token; NaN when not finite.",
+            labels,
+            if finite { figures.loss } else { f64::NAN },
+        );
+        out.gauge("loss_bpb", "Latest bits per UTF-8 byte of scored text.", labels, figures.bpb);
+        out.gauge("perplexity", "Exponential of the latest loss.", labels, figures.perplexity);
+        out.gauge("loss_finite", "1 if the latest loss is finite, else 0.", labels, flag(finite));
+        out.gauge("scored_tokens", "Tokens behind the latest loss.", labels, figures.tokens as f64);
+    }
+    let logged = checkpoint.trainer.unwrap_or_default();
+    for (split, loss) in [("train", logged.train_loss), ("val", logged.val_loss)] {
+        out.gauge(
+            "trainer_loss_nats",
+            "The loss that the trainer itself logged for the latest scored checkpoint.",
+            &[("run", name), ("split", split)],
+            loss,
+        );
+    }
+    let (labels, sheet) =
+        (&[("run", name)], run.checkpoints.iter().rev().find_map(|checkpoint| checkpoint.sheet).unwrap_or_default());
+    out.gauge(
+        "generation_repetition_ratio",
+        "Share of the latest generations' characters that are in loops.",
+        labels,
+        sheet.repetition,
+    );
+    out.gauge(
+        "generation_copied_ratio",
+        "Share of the latest generations' characters copied from the training text.",
+        labels,
+        sheet.copied,
+    );
+    out.gauge(
+        "generation_pass_ratio",
+        "Share of the prompts with expected text that the latest generations pass.",
+        labels,
+        sheet.pass_rate,
+    );
+}
+
+/// The first, best and latest checkpoints and every 2^k-th, so that the steps kept rarely change.
+fn thinned(run: &Run) -> Vec<&Checkpoint> {
+    let scored: Vec<_> =
+        run.checkpoints.iter().enumerate().filter(|(_, checkpoint)| !checkpoint.splits.0.is_empty()).collect();
+    let stride = run.checkpoints.len().div_ceil(MAX_CURVE_STEPS - 3).next_power_of_two();
+    let landmarks = [scored.first(), scored.last()].map(|end| end.map(|(_, checkpoint)| checkpoint.step));
+    let kept = |index: usize, step: u64| {
+        index.is_multiple_of(stride) || landmarks.contains(&Some(step)) || run.summary.best_step == Some(step)
+    };
+    scored
+        .into_iter()
+        .filter(|(index, checkpoint)| kept(*index, checkpoint.step))
+        .map(|(_, checkpoint)| checkpoint)
+        .collect()
+}
+
+fn curves(out: &mut Families, run: &Run) {
+    for checkpoint in thinned(run) {
+        let step = checkpoint.step.to_string();
+        for (split, Figures { loss, bpb, .. }) in
+            checkpoint.splits.0.iter().filter(|(_, figures)| figures.loss.is_finite())
+        {
+            let labels = &[("run", run.summary.name.as_str()), ("split", split), ("step", &step)];
+            out.gauge("curve_loss_nats", "Loss at one step, for at most 200 steps.", labels, *loss);
+            out.gauge("curve_loss_bpb", "Bits per byte at the same steps.", labels, *bpb);
+        }
+    }
+}
+
+fn standing(out: &mut Families, run: &Run) {
+    let summary = &run.summary;
+    let labels = &[("run", summary.name.as_str())];
+    for (state, name) in State::NAMES {
+        out.gauge(
+            "verdict",
+            "1 for the run's present state, 0 for the others.",
+            &[labels[0], ("state", name)],
+            flag(state == summary.verdict),
+        );
+    }
+    let best_loss = run.checkpoint(summary.best_step).and_then(|best| run.deciding_loss(best));
+    let scored_step = run.latest().map(|checkpoint| checkpoint.step);
+    let unscored = run
+        .checkpoints
+        .iter()
+        .filter(|checkpoint| Some(checkpoint.step) > scored_step && checkpoint.state != Progress::Failed);
+    let unscored_since = unscored.map(|checkpoint| checkpoint.saved_at).min_by(f64::total_cmp);
+    let step = |step: Option<u64>| step.map(|step| step as f64);
+    out.gauge("best_loss_nats", "Lowest finite validation loss.", labels, best_loss);
+    out.gauge(
+        "deciding_loss_nats",
+        "Latest loss on the validation set that decides the verdict.",
+        labels,
+        run.latest().and_then(|latest| run.deciding_loss(latest)),
+    );
+    out.gauge("best_step", "Step of the lowest validation loss.", labels, step(summary.best_step));
+    out.gauge("run_finished", "1 once training is known to be over, else 0.", labels, flag(summary.finished));
+    out.gauge(
+        "last_checkpoint_step",
+        "Step of the most recently saved complete checkpoint.",
+        labels,
+        step(summary.last_checkpoint_step),
+    );
+    let saved_at = summary.last_checkpoint_at.unwrap_or(summary.watched_since);
+    out.gauge(
+        "last_checkpoint_timestamp_seconds",
+        "Unix time of that save; before any, when watching began.",
+        labels,
+        saved_at,
+    );
+    out.gauge(
+        "stall_threshold_seconds",
+        "Silence allowed between saves: configured, or learnt from the run's pace.",
+        labels,
+        summary.stall_seconds,
+    );
+    out.gauge("backlog_checkpoints", "Complete checkpoints waiting to be scored.", labels, summary.backlog as f64);
+    out.gauge(
+        "unscored_since_timestamp_seconds",
+        "Save time of the oldest checkpoint newer than the latest scored one.",
+        labels,
+        unscored_since,
+    );
+    out.gauge(
+        "unsupported",
+        "1 while the newest checkpoint is refused for a reason that no retry will mend.",
+        labels,
+        flag(summary.unsupported),
+    );
+}
+
+fn work(out: &mut Families, run: &str, activity: &Activity) {
+    let labels = &[("run", run)];
+    out.gauge(
+        "evaluation_failure_streak",
+        "Failed attempts since the last success.",
+        labels,
+        activity.failure_streak as f64,
+    );
+    out.counter("evaluations_total", "Attempts ended, failed ones included.", labels, activity.durations.count);
+    out.counter("generations_total", "Generations stored.", labels, activity.generations);
+    out.histogram("evaluation_duration_seconds", "Time per attempt.", labels, &activity.durations);
+    let reasons = [
+        ("evaluation_failures_total", "Failed attempts.", &Cause::LABELS[..], &activity.failures),
+        ("checkpoints_skipped_total", "Checkpoints never scored.", &SKIP_REASONS[..], &activity.skipped),
+    ];
+    for (name, help, reasons, counts) in reasons {
+        for reason in reasons {
+            out.counter(name, help, &[labels[0], ("reason", reason)], counts.get(reason).copied().unwrap_or(0));
+        }
+    }
+}
