@@ -1,0 +1,149 @@
+//! The forward pass against PyTorch's numbers, which `tests/fixtures/README.md` describes.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use stepwatch::config::{DeviceChoice, Section, Settings, Turns};
+use stepwatch::eval::{Builtin, Predictor, Subject};
+use stepwatch::model::{Demand, Model, Plan, device};
+use stepwatch::record::{AnyPath, Document};
+use stepwatch::text::windows::Encoded;
+
+use crate::support::*;
+
+const TOLERANCE: f64 = 1e-4;
+
+/// The loss of each token of a text, through the library.
+pub fn token_losses(
+    checkpoint: &Path,
+    section: &Section,
+    text: &str,
+    context: usize,
+    device: DeviceChoice,
+) -> (Vec<u32>, Vec<f32>) {
+    let settings = Settings::new(section).unwrap();
+    let subject = Subject::open(checkpoint, &settings, false).unwrap();
+    let encoded =
+        Encoded::new(&Document::Text(text.into()), &subject.tokenizer(&settings).unwrap(), Turns::All).unwrap();
+    let (spec, chosen) = (subject.spec().unwrap(), device::choose(device, false, 0).unwrap());
+    let plan = Plan::new(
+        &spec,
+        chosen.adapter.is_none(),
+        Demand { longest_sequence: context, generated_tokens: 0, budget: u64::MAX },
+    )
+    .unwrap();
+    let nats = Builtin(Model::load(spec, chosen.engine, plan).unwrap())
+        .nats(&encoded.windows(context), &mut |_, _| ())
+        .unwrap();
+    (encoded.tokens, nats.concat())
+}
+
+fn matches_pytorch(folder: &Path, expected: &Value, device: DeviceChoice) {
+    let scene = Scene::new();
+    let count = expected["totals"]["documents"].as_u64().unwrap() as usize;
+    let rows: Vec<_> =
+        std::fs::read_to_string(scene.path("val.jsonl")).unwrap().lines().take(count).map(str::to_owned).collect();
+    scene.write("val.jsonl", rows.join("\n"));
+    let checkpoint = folder.join(expected["checkpoint"].as_str().unwrap());
+    let arguments: Vec<_> = expected["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect();
+    let flags: Vec<(&str, PathBuf)> = arguments.chunks(2).map(|pair| (pair[0], folder.join(pair[1]))).collect();
+
+    let mut command = scene.command(&format!(
+        "eval --json --val val.jsonl --prompts @prompts.txt --max-new-tokens 24 --ignore-eos --device {device}"
+    ));
+    flags.iter().for_each(|(flag, path)| _ = command.arg(flag).arg(path));
+    let found = Finished::of(command.arg(&checkpoint)).ok().json();
+    assert_eq!(found["device"], device.to_string());
+    assert_eq!(found["context"], expected["context"]);
+    for key in ["documents", "tokens", "bytes"] {
+        assert_eq!(found["splits"]["val"][key], expected["totals"][key], "{key}");
+    }
+    for key in ["loss", "bpb"] {
+        assert_close(&found["splits"]["val"][key], expected["totals"][key].as_f64().unwrap());
+    }
+    let prompts = expected["generation"]["prompts"].as_array().unwrap();
+    assert_eq!(found["samples"].as_array().unwrap().len(), prompts.len());
+    for (index, prompt) in prompts.iter().enumerate() {
+        assert_eq!(found["samples"][index]["token_ids"], prompt["continuation_ids"], "{}", prompt["prompt"]);
+        assert_eq!(found["samples"][index]["text"], prompt["continuation_text"]);
+    }
+
+    let given = |name: &str| flags.iter().find(|(flag, _)| *flag == name).map(|(_, path)| AnyPath(path.clone()));
+    let section = Section {
+        base: given("--base"),
+        tokenizer: given("--tokenizer"),
+        model_config: given("--model-config"),
+        ..Section::default()
+    };
+    let first: Value = serde_json::from_str(&rows[0]).unwrap();
+    let (tokens, nats) = token_losses(
+        &checkpoint,
+        &section,
+        first["text"].as_str().unwrap(),
+        expected["context"].as_u64().unwrap() as usize,
+        device,
+    );
+    assert_eq!(tokens[0], expected["prefix_token_id"]);
+    assert_eq!(Value::from(&tokens[1..]), expected["first_document"]["token_ids"]);
+    let wanted = expected["first_document"]["nll"].as_array().unwrap();
+    assert_eq!(nats.len(), wanted.len());
+    for (index, (found, wanted)) in nats.iter().zip(wanted).enumerate() {
+        assert!(
+            (f64::from(*found) - wanted.as_f64().unwrap()).abs() < TOLERANCE,
+            "token {index}: {found} against {wanted}"
+        );
+    }
+}
+
+macro_rules! fixtures {
+    ($($name:ident: $folder:literal,)+) => {
+        mod cpu {
+            use super::*;
+            $(#[test] fn $name() {
+                matches_pytorch(&fixture($folder), &read_json(fixture($folder).join("expected.json")), DeviceChoice::Cpu);
+            })+
+        }
+        mod wgpu {
+            use super::*;
+            $(#[test] #[ignore = "needs a Vulkan driver"] fn $name() {
+                matches_pytorch(&fixture($folder), &read_json(fixture($folder).join("expected.json")), DeviceChoice::Gpu(None));
+            })+
+        }
+    };
+}
+
+fixtures! {
+    gpt2: "hf-gpt2",
+    llama: "hf-llama",
+    qwen2: "hf-qwen2",
+    qwen3: "hf-qwen3",
+    nanogpt: "nanogpt-char",
+    nanogpt_compiled_with_biases: "nanogpt-char-compiled-bias",
+    nanochat: "nanochat-head",
+    first_nanochat: "nanochat-2025-10",
+    mistral: "hf-mistral",
+    gpt_neox: "hf-gpt-neox",
+    gemma3: "hf-gemma3",
+    olmo2: "hf-olmo2",
+    phi3: "hf-phi3",
+    smollm3: "hf-smollm3",
+    qwen3_moe: "hf-qwen3-moe",
+    lora: "hf-lora",
+    lightning: "lightning",
+    distributed_checkpoint: "torch-dcp",
+}
+
+#[test]
+fn the_example_runs_best_checkpoint() {
+    matches_pytorch(&repo("examples/overfit/run"), &read_json(fixture("overfit.expected.json")), DeviceChoice::Cpu);
+}
+
+fn published_gpt2() -> PathBuf {
+    stepwatch::hub::cached(Path::new("openai-community/gpt2"), None).expect("download openai-community/gpt2 first")
+}
+
+#[test]
+#[ignore = "needs openai-community/gpt2 in the hub cache"]
+fn the_published_gpt2() {
+    matches_pytorch(&published_gpt2(), &read_json(fixture("gpt2-124m.expected.json")), DeviceChoice::Cpu);
+}

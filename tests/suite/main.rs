@@ -1,0 +1,6 @@
+//! Tests of the real binary and of the forward pass. Those marked `ignore` need outside parts, which `.ci/run` installs.
+
+mod commands;
+mod fixtures;
+mod support;
+mod watching;
