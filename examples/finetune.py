@@ -32,6 +32,7 @@ def main() -> None:
     (args.work / "val.txt").write_text(val, encoding="utf-8")
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer.pad_token = tokenizer.eos_token
     ids = tokenizer(train, verbose=False)["input_ids"]
     blocks = [ids[start : start + BLOCK_TOKENS] for start in range(0, len(ids) - BLOCK_TOKENS, BLOCK_TOKENS)]
     trainer = Trainer(
