@@ -12,3 +12,11 @@ pub fn printable(text: &str) -> String {
     }
     safe
 }
+
+/// The text as it reads, within a Markdown table or paragraph.
+pub fn markdown(text: &str) -> String {
+    printable(text)
+        .chars()
+        .flat_map(|character| "\\`*_[]<>|&~$".contains(character).then_some('\\').into_iter().chain([character]))
+        .collect()
+}

@@ -54,7 +54,11 @@ pub fn tokenizer(name: &Path) -> Result<PathBuf> {
     const OPTIONAL: [&str; 3] = ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
     let neither = || format!("the tokenizer {} is not a file or folder", name.display());
     let repository = repository(name).ok_or_else(|| fault!(Unreadable, "{}; check the path", neither()))?;
-    let ours = cache_home().join("stepwatch/tokenizers").join(repository.replace('/', "--"));
+    // systemd names a folder for a service whose home is read-only.
+    let ours = variable("CACHE_DIRECTORY")
+        .unwrap_or_else(|| cache_home().join("stepwatch"))
+        .join("tokenizers")
+        .join(repository.replace('/', "--"));
     if let Some(folder) =
         cached(name, None).into_iter().chain([ours.clone()]).find(|folder| folder.join(REQUIRED).exists())
     {

@@ -29,6 +29,13 @@ impl Ratio {
     pub fn margin(&self) -> Option<f64> {
         self.standard_error.map(|error| error * t_95(self.units as f64 - 1.0))
     }
+
+    /// How many times as many units would tell a value of this size from zero, four times out of five.
+    pub fn times_needed(&self) -> Option<f64> {
+        // The normal distribution's 80% point.
+        const POWER: f64 = 0.841_621;
+        Some(((self.margin()? + POWER * self.standard_error?) / self.value).powi(2)).filter(|times| times.is_finite())
+    }
 }
 
 /// The two-sided 95% point of Student's t.
@@ -65,6 +72,11 @@ pub fn perplexity_margin(loss: f64, loss_margin: f64) -> f64 {
 /// The standard error of the difference in loss between two checkpoints scored on the same units.
 pub fn paired_loss_error(a: &[Unit], b: &[Unit]) -> Option<f64> {
     Ratio::of(a.iter().zip(b).map(|(a, b)| (a.nats - b.nats, a.tokens as f64))).standard_error
+}
+
+/// `b` minus `a` in bits per byte, over the same units of text.
+pub fn paired_bits_per_byte(a: &[Unit], b: &[Unit]) -> Ratio {
+    Ratio::of(a.iter().zip(b).map(|(a, b)| (b.nats - a.nats, a.bytes as f64 * LN_2)))
 }
 
 /// The middle value; none for an empty list.

@@ -1,8 +1,11 @@
 //! The command line: arguments in, tables or JSON out.
 
 mod check;
+mod compare;
 mod eval;
+mod init;
 mod options;
+mod report;
 mod samples;
 mod status;
 mod table;
@@ -12,7 +15,7 @@ mod watch;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::daemon::process::WORKER_COMMAND;
 use crate::escape::printable;
@@ -42,6 +45,14 @@ enum Command {
     Status(status::Args),
     /// Show a run's generations: prompts down, steps across
     Samples(samples::Args),
+    /// Say whether one checkpoint, run or recipe is better than another
+    Compare(compare::Args),
+    /// Write the page as one file, to mail or archive
+    Report(report::Args),
+    /// Write a commented watch.yaml for a run
+    Init(init::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     #[command(name = WORKER_COMMAND, hide = true)]
     Worker,
 }
@@ -67,6 +78,19 @@ fn run(command: Command, output: &Output) -> Result<()> {
         Command::Check(args) => check::run(args, output),
         Command::Status(args) => status::run(args, output),
         Command::Samples(args) => samples::run(args, output),
+        Command::Compare(args) => compare::run(args, output),
+        Command::Report(args) => report::run(args, output),
+        Command::Init(args) => init::run(args, output),
+        Command::Completions { shell } => {
+            // The generators list hidden commands too.
+            let all = Cli::command();
+            let public = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+            let mut public = clap::Command::new("stepwatch").args(all.get_arguments()).subcommands(public);
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut public, "stepwatch", &mut script);
+            let script = String::from_utf8(script)?;
+            output.print(&serde_json::json!({"script": script}), || script.clone())
+        }
         Command::Worker => crate::eval::worker::main(),
     }
 }

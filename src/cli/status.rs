@@ -8,7 +8,7 @@ use super::table;
 use super::terminal::Output;
 use crate::escape::printable;
 use crate::record::TRAIN;
-use crate::status::{self, Checkpoint, Run};
+use crate::status::{Checkpoint, Run};
 use crate::store::Progress;
 
 /// With several runs on show, each lists only its best checkpoint and this many of its last.
@@ -24,11 +24,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let store = args.state.open()?;
-    let runs = store.transaction(|| {
-        let rows =
-            if args.run.is_some() { vec![status::find_run(&store, args.run.as_deref())?] } else { store.runs()? };
-        rows.iter().map(|row| Run::load(&store, row)).collect::<Result<Vec<_>>>()
-    })?;
+    let runs = store.transaction(|| Run::load_all(&store, args.run.as_slice()))?;
     print(&runs.iter().collect::<Vec<_>>(), runs.len() == 1, output)
 }
 

@@ -17,10 +17,13 @@ fn width(text: &str) -> usize {
     text.split_inclusive('\u{644}').map(str::width).sum()
 }
 
+pub fn isolated(text: &str) -> String {
+    if text.contains(is_right_to_left) { format!("{}{text}{}", ISOLATE[0], ISOLATE[1]) } else { text.to_owned() }
+}
+
 fn pad(text: &str, room: usize, right: bool) -> String {
     let space = " ".repeat(room.saturating_sub(width(text)));
-    let text =
-        if text.contains(is_right_to_left) { format!("{}{text}{}", ISOLATE[0], ISOLATE[1]) } else { text.to_owned() };
+    let text = isolated(text);
     if right { space + &text } else { text + &space }
 }
 

@@ -184,6 +184,7 @@ pub struct RunConfig {
 #[derive(Clone, Debug, PartialEq)]
 pub struct WatchConfig {
     pub listen: String,
+    pub allow_hosts: Vec<String>,
     pub state: PathBuf,
     pub workers: usize,
     pub launcher: Vec<String>,
@@ -202,6 +203,7 @@ impl WatchConfig {
         let mut entries = top.runs.clone().unwrap_or_default();
         if entries.iter().any(|run| {
             run.listen.is_some()
+                || run.allow_hosts.is_some()
                 || run.state.is_some()
                 || run.workers.is_some()
                 || run.launcher.is_some()
@@ -209,7 +211,7 @@ impl WatchConfig {
         }) {
             refuse!(
                 Usage,
-                "{}: listen, state, workers, launcher and runs belong at the top, not in a run",
+                "{}: listen, allow_hosts, state, workers, launcher and runs belong at the top, not in a run",
                 file.unwrap_or(Path::new("")).display()
             );
         }
@@ -232,6 +234,7 @@ impl WatchConfig {
                 .map(|run| RunConfig::new(flags.clone().or(&run).or(&top), &state))
                 .collect::<Result<_>>()?,
             listen: common.listen.unwrap_or(DEFAULT_LISTEN.into()),
+            allow_hosts: common.allow_hosts.unwrap_or_default(),
             workers: within("workers", common.workers, MAX_THREADS)?.unwrap_or(1),
             launcher: common.launcher.unwrap_or_default(),
             state,

@@ -30,6 +30,7 @@ macro_rules! section {
 
 section! {
     listen: String,
+    allow_hosts: Vec<String>,
     state: AnyPath,
     workers: usize,
     launcher: Vec<String>,

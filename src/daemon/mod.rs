@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 pub use orders::Orders;
 
 use crate::escape::printable;
-use crate::serve;
+use crate::serve::{self, Site};
 use crate::status::Board;
 use crate::store::Store;
 use scheduler::{Message, Scheduler};
@@ -56,7 +56,9 @@ async fn serve_and_supervise(
     let [mut hangup, mut terminate, mut interrupt] =
         [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     let orders = load()?;
-    let (state, listen) = (orders.state.clone(), orders.listen.clone());
+    let fixed = |orders: &Orders| (orders.state.clone(), orders.listen.clone(), orders.allow_hosts.clone());
+    let at_start = fixed(&orders);
+    let (state, listen, allow_hosts) = at_start.clone();
     let (store, listener) = (Store::own(&state)?, serve::bind(&listen)?);
     tracing::info!(
         "serving the page at http://{0}/ and metrics at http://{0}/metrics; results are in {1}",
@@ -68,7 +70,7 @@ async fn serve_and_supervise(
     let scheduler = Scheduler::new(store, board.clone(), orders, false, sender.clone(), show_progress)?;
     let (report_end, mut ended) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || report_end.send(scheduler.run(&messages)));
-    let mut server = std::pin::pin!(serve::serve(listener, board.clone(), state.clone()));
+    let mut server = std::pin::pin!(serve::serve(listener, Site { board: board.clone(), state, allow_hosts }));
 
     // Outside systemd there is no socket, and these calls do nothing.
     let _ = sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&status_line(&board))]);
@@ -84,10 +86,10 @@ async fn serve_and_supervise(
             outcome = &mut ended => return outcome.context("the scheduler stopped")?.map(|()| board),
             _ = beat.tick() => drop(sd_notify::notify(&[NotifyState::Watchdog, NotifyState::Status(&status_line(&board))])),
             _ = hangup.recv() => {
-                let (load, sender, fixed) = (load.clone(), sender.clone(), (state.clone(), listen.clone()));
+                let (load, sender, at_start) = (load.clone(), sender.clone(), at_start.clone());
                 std::thread::spawn(move || match load() {
                     Ok(orders) => {
-                        let restart = if (&orders.state, &orders.listen) == (&fixed.0, &fixed.1) { "" } else { "; a new listen or state takes a restart" };
+                        let restart = if fixed(&orders) == at_start { "" } else { "; a new listen, allow_hosts or state takes a restart" };
                         tracing::info!("reloaded the config{restart}");
                         let _ = sender.send(Message::Reload(orders));
                     }

@@ -13,6 +13,7 @@ use crate::{files, layout};
 
 pub struct Orders {
     pub listen: String,
+    pub allow_hosts: Vec<String>,
     pub state: PathBuf,
     pub workers: usize,
     pub launcher: Vec<String>,
@@ -53,6 +54,7 @@ impl Orders {
         }
         Ok(Self {
             listen: config.listen,
+            allow_hosts: config.allow_hosts,
             state: config.state,
             workers: config.workers,
             launcher: config.launcher,

@@ -1,6 +1,7 @@
 //! The one view of a run that the metrics, the page and the commands all show.
 
 mod board;
+pub mod compare;
 mod cross_check;
 mod curves;
 mod judging;
@@ -123,6 +124,13 @@ pub struct Checkpoint {
 impl Run {
     pub fn load(store: &Store, run: &RunRow) -> Result<Self> {
         Self::new(store, run, &store.checkpoints(run.id)?, &Curves::load(store, run.id)?)
+    }
+
+    /// The runs with these names or folders; with none given, all.
+    pub fn load_all(store: &Store, wanted: &[String]) -> Result<Vec<Self>> {
+        let named = wanted.iter().map(|name| find_run(store, Some(name)));
+        let rows = if wanted.is_empty() { store.runs()? } else { named.collect::<Result<_>>()? };
+        rows.iter().map(|row| Self::load(store, row)).collect()
     }
 
     pub fn new(store: &Store, run: &RunRow, all: &[CheckpointRow], curves: &Curves) -> Result<Self> {

@@ -108,6 +108,11 @@ fn recognise(path: &Path) -> (Option<Kind>, Codec) {
     (kind, codec)
 }
 
+/// Whether it is a file with the ending of a data format.
+pub fn is_data(path: &Path) -> bool {
+    path.is_file() && recognise(path).0.is_some()
+}
+
 /// The data files of a folder. Where there are Arrow files, those beside them only describe or cache them.
 fn data_in(folder: &Path) -> Result<Vec<PathBuf>> {
     if folder.join("dataset_dict.json").exists() {

@@ -1,0 +1,85 @@
+// The list of runs, and the heading and table of the one on show.
+
+/** @import {Checkpoint, Run, Summary} from "./types.js" */
+/** @import {View} from "./view.js" */
+import { byId, fill, html } from "./dom.js";
+import { ago, badge, decimal, figuresOf, METRICS, moment, percent, whole, withMargin } from "./format.js";
+import { report } from "./source.js";
+import { linkTo, show, toggled } from "./view.js";
+
+/** @type {(run: Summary) => string} */
+function standing(run) {
+  const saved = run.last_checkpoint_at;
+  return [
+    run.best_step !== undefined && `best at step ${whole(run.best_step)}`,
+    !run.finished || run.backlog ? `${run.backlog} waiting` : "finished",
+    saved !== undefined && `last saved ${report ? moment(saved) : ago(saved)}`,
+    !run.watched && !report && "not watched",
+  ]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+/** @type {(runs: Summary[], view: View) => void} */
+export function drawRuns(runs, view) {
+  const item = (/** @type {Summary} */ run) => {
+    const current = run.name === view.run;
+    const href = linkTo({ run: run.name, step: [], a: "", b: "", with: view.with.filter((name) => name !== run.name) });
+    const overlay = html("input", {
+      type: "checkbox",
+      "aria-label": `Overlay ${run.name}`,
+      checked: view.with.includes(run.name),
+      change: () => show({ with: toggled(view.with, run.name) }),
+    });
+    return html(
+      "li",
+      { class: current ? "current" : undefined },
+      html("a", { href, "aria-current": current && "page" }, html("bdi", {}, run.name), badge(run.verdict)),
+      html("p", { class: "why" }, run.reason),
+      html("p", { class: "muted" }, standing(run)),
+      !current && html("label", { class: "muted" }, overlay, "overlay"),
+    );
+  };
+  fill("runs", runs.map(item));
+}
+
+/** @type {(run: Run) => void} */
+export function drawHeading(run) {
+  document.title = `${run.name}: ${run.verdict.replace("_", " ")} · stepwatch`;
+  const failed = run.checkpoints.findLast((checkpoint) => checkpoint.error);
+  const errors = [run.error, failed && `Step ${whole(failed.step)} failed: ${failed.error}`];
+  fill(
+    "heading",
+    html("h1", {}, html("bdi", {}, run.name), badge(run.verdict)),
+    html("p", { class: "reason" }, `${run.reason[0].toUpperCase()}${run.reason.slice(1)}.`),
+    run.best_path && html("p", { class: "muted" }, "The best checkpoint is at ", html("code", {}, run.best_path)),
+    errors.map((error) => error && html("p", { class: "note bad" }, error)),
+    run.notes.map((note) => html("p", { class: "note" }, note)),
+  );
+}
+
+/** Drawn only while it is open, since it may have thousands of rows. @type {(run: Run, view: View) => void} */
+export function drawTable(run, view) {
+  if (!byId("details").hasAttribute("open")) return fill("table");
+  const share = (/** @type {number | undefined} */ value) => (value === undefined ? "" : percent(value));
+  /** @type {[string, (checkpoint: Checkpoint) => Node | string][]} */
+  const all = [["Step", (one) => whole(one.step)], ["Verdict", (one) => badge(one.verdict ?? one.state)]];
+  for (const { name } of run.sets) {
+    all.push([`${name}: ${METRICS[view.metric].toLowerCase()}`, (one) => withMargin(figuresOf(one, name), view.metric)]);
+    all.push([`${name}: tokens`, (one) => figuresOf(one, name)?.tokens.toLocaleString("en") ?? ""]);
+  }
+  all.push(
+    ["Trainer's val loss", (one) => decimal(one.trainer?.val_loss)],
+    ["In loops", (one) => share(one.sheet?.repetition)],
+    ["Copied", (one) => share(one.sheet?.copied)],
+    ["Passed", (one) => share(one.sheet?.pass_rate)],
+    ["Computed on", (one) => (one.device ? `${one.device}, ${one.precision}` : "")],
+    ["Error", (one) => one.error ?? ""],
+  );
+  const fields = all.filter(([, cell]) => run.checkpoints.some(cell));
+  fill(
+    "table",
+    html("thead", {}, html("tr", {}, fields.map(([name]) => html("th", {}, name)))),
+    html("tbody", {}, run.checkpoints.map((one) => html("tr", {}, fields.map(([, cell]) => html("td", {}, cell(one)))))),
+  );
+}

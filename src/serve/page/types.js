@@ -1,0 +1,81 @@
+// The shapes of the server's JSON. A number that is not finite is null, and an unknown one is absent.
+
+/**
+ * @typedef {object} Figures
+ * @property {number} documents
+ * @property {number} tokens
+ * @property {number} bytes
+ * @property {number | null} loss
+ * @property {number | null} perplexity
+ * @property {number | null} bpb
+ * @property {number} [loss_margin]
+ * @property {number} [perplexity_margin]
+ * @property {number} [bpb_margin]
+ *
+ * @typedef {"loss" | "perplexity" | "bpb"} Metric
+ * @typedef {{step: number, train_loss?: number | null, val_loss?: number | null, val_bpb?: number | null}} Logged
+ * @typedef {{name: string, path: string, text_hash?: string, protocol?: string, context?: number}} DataSet
+ * @typedef {{max_new_tokens: number, temperature: number, seed: number, ignore_eos: boolean}} Decoding
+ * @typedef {{start: number, end: number}} Span
+ *
+ * @typedef {object} Checkpoint
+ * @property {number} id
+ * @property {number} step
+ * @property {string} state
+ * @property {string} [verdict]
+ * @property {string} [error]
+ * @property {string} [device]
+ * @property {string} [precision]
+ * @property {Record<string, Figures>} splits
+ * @property {Logged} [trainer]
+ * @property {{repetition?: number, copied?: number, pass_rate?: number}} [sheet]
+ *
+ * @typedef {object} Summary
+ * @property {string} name
+ * @property {string} verdict
+ * @property {string} reason
+ * @property {number} [best_step]
+ * @property {string} [best_path]
+ * @property {number} [alert_step]
+ * @property {boolean} finished
+ * @property {boolean} watched
+ * @property {number} backlog
+ * @property {number} [last_checkpoint_at]
+ * @property {string} [error]
+ * @property {string[]} notes
+ * @property {number} revision
+ *
+ * @typedef {object} Prompt
+ * @property {string} protocol
+ * @property {string} id
+ * @property {string} prompt
+ * @property {boolean} chat
+ * @property {string} [expected]
+ * @property {Decoding} settings
+ * @property {boolean} retired
+ *
+ * @typedef {Summary & {sets: DataSet[], checkpoints: Checkpoint[], prompts: Prompt[], logged: Logged[]}} Run
+ *
+ * @typedef {object} Continuation
+ * @property {string} text
+ * @property {boolean} [space_before]
+ * @property {string} [skipped]
+ * @property {boolean} stopped
+ * @property {boolean} [passed]
+ * @property {Span[]} repeated
+ * @property {Span[]} [copied]
+ *
+ * @typedef {Record<string, Continuation>} Generations By the protocol of their prompt.
+ *
+ * @typedef {{text: string, difference: number}} Mover
+ * @typedef {{answer: string, summary: string, method: string, most_worse: Mover[], most_better: Mover[]}} Comparison
+ *
+ * @typedef {object} Column
+ * @property {string} key As in `run@step`.
+ * @property {Run} run
+ * @property {Checkpoint} checkpoint
+ * @property {boolean} pinned
+ * @property {Generations} generations
+ */
+
+export {};

@@ -1,0 +1,294 @@
+//! Whether one checkpoint, run or recipe is better than another, on the same text.
+
+use std::f64::consts::LN_2;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{Curves, Run};
+use crate::fault::{fault, refuse};
+use crate::files;
+use crate::record::{Document, Unit};
+use crate::stats::{self, Ratio};
+use crate::store::Store;
+
+/// Documents listed on each side, and the characters shown of each.
+const MOVERS: usize = 5;
+const EXCERPT: usize = 120;
+
+/// What B is, against A.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Better,
+    Worse,
+    CannotTell,
+    /// The difference is no larger than that between seeds of one recipe.
+    NotShown,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub a: Side,
+    pub b: Side,
+    pub split: String,
+    pub documents: usize,
+    pub bytes: u64,
+    /// B minus A in bits per byte, and the paired 95% half-width and interval of that.
+    pub difference: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval: Option<[f64; 2]>,
+    /// The widest difference between two seeds of one recipe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed_spread: Option<f64>,
+    pub answer: Answer,
+    /// How much text would tell, if the difference is as large as it looks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_needed: Option<u64>,
+    pub summary: String,
+    pub method: String,
+    pub most_worse: Vec<Mover>,
+    pub most_better: Vec<Mover>,
+}
+
+/// One checkpoint, or the mean of the seeds of a recipe.
+#[derive(Serialize)]
+pub struct Side {
+    pub name: String,
+    pub bpb: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bpb_margin: Option<f64>,
+    pub checkpoints: Vec<Member>,
+    #[serde(skip)]
+    units: Vec<Unit>,
+}
+
+#[derive(Serialize)]
+pub struct Member {
+    pub run: String,
+    pub step: u64,
+    pub bpb: f64,
+    pub tokens: u64,
+    pub context: u64,
+    pub precision: String,
+    #[serde(skip)]
+    scored: (String, String, String),
+}
+
+#[derive(Clone, Serialize)]
+pub struct Mover {
+    /// Its place in the frozen sample.
+    pub index: usize,
+    pub text: String,
+    pub difference: f64,
+}
+
+/// `wanted` is a run, a group or several runs joined by commas, then perhaps `@STEP` or `@best`.
+fn members<'a>(runs: &[&'a Run], wanted: &str) -> Result<Vec<(&'a Run, u64)>> {
+    let named = |name: &str| {
+        let path = files::canonical(&std::path::absolute(name).unwrap_or_default());
+        let tests: [&dyn Fn(&Run) -> bool; 3] =
+            [&|run| run.summary.name == name, &|run| run.summary.group.as_deref() == Some(name), &|run| {
+                path == std::path::Path::new(&run.summary.path)
+            }];
+        tests
+            .iter()
+            .map(|test| runs.iter().copied().filter(|run| test(run)).collect::<Vec<_>>())
+            .find(|found| !found.is_empty())
+    };
+    let (name, step) = wanted.rsplit_once('@').filter(|_| named(wanted).is_none()).unwrap_or((wanted, "latest"));
+    let Some(found) = named(name) else {
+        if wanted.contains(',') {
+            return Ok(wanted.split(',').map(|part| members(runs, part)).collect::<Result<Vec<_>>>()?.concat());
+        }
+        let names: Vec<_> = runs.iter().map(|run| run.summary.name.as_str()).collect();
+        refuse!(Other, "there is no run or group named {name}; there are: {}", names.join(", "));
+    };
+    let at = |run: &'a Run| {
+        let step = match step {
+            "latest" => run.latest().map(|checkpoint| checkpoint.step),
+            "best" => run.summary.best_step,
+            number => Some(
+                number.parse().map_err(|_| fault!(Usage, "{number} is not a step; write RUN, RUN@500 or RUN@best"))?,
+            ),
+        };
+        Ok((run, step.ok_or_else(|| fault!(Other, "{} has no scored checkpoint yet", run.summary.name))?))
+    };
+    found.into_iter().map(at).collect()
+}
+
+/// Windows differ between tokenizers, so they are summed into their documents.
+fn by_document(units: &[Unit]) -> Vec<Unit> {
+    let sum = |all: Unit, next: &Unit| Unit {
+        nats: all.nats + next.nats,
+        tokens: all.tokens + next.tokens,
+        bytes: all.bytes + next.bytes,
+        ..all
+    };
+    units.chunk_by(|a, b| a.document == b.document).map(|parts| parts[1..].iter().fold(parts[0], sum)).collect()
+}
+
+fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Member, Vec<Unit>)> {
+    let (name, curves) = (&run.summary.name, Curves::load(store, run.summary.id)?);
+    let curve = split.map_or(curves.deciding(), |split| curves.0.iter().find(|curve| curve.split.name == split));
+    let curve = curve.ok_or_else(|| {
+        fault!(Other, "{name} is not scored on {}; watch it with --val", split.unwrap_or("any validation set"))
+    })?;
+    let loss = run.checkpoint(Some(step)).and_then(|checkpoint| curve.losses.get(&checkpoint.id));
+    let loss =
+        loss.ok_or_else(|| fault!(Other, "{name} has no result at step {step}; `stepwatch status` lists its steps"))?;
+    if !loss.figures.bpb.is_finite() {
+        refuse!(Other, "the loss of {name} at step {step} is not finite, so there is nothing to compare");
+    }
+    let protocol = store.protocol(&loss.protocol)?;
+    let member = Member {
+        run: name.clone(),
+        step,
+        bpb: loss.figures.bpb,
+        tokens: loss.figures.tokens,
+        context: protocol.context,
+        precision: loss.precision.clone(),
+        scored: (curve.split.name.clone(), protocol.text_hash, loss.protocol.clone()),
+    };
+    Ok((member, store.units(loss.id)?))
+}
+
+fn bits_per_byte(units: &[Unit]) -> Ratio {
+    Ratio::of(units.iter().map(|unit| (unit.nats, unit.bytes as f64 * LN_2)))
+}
+
+impl Side {
+    fn new(wanted: &str, loaded: Vec<(Member, Vec<Unit>)>, whole_documents: bool) -> Self {
+        let (checkpoints, each): (Vec<_>, Vec<_>) = loaded
+            .into_iter()
+            .map(|(member, units)| (member, if whole_documents { by_document(&units) } else { units }))
+            .unzip();
+        let mean = |(index, unit): (usize, &Unit)| Unit {
+            nats: each.iter().map(|units| units[index].nats).sum::<f64>() / each.len() as f64,
+            ..*unit
+        };
+        let units: Vec<_> = each[0].iter().enumerate().map(mean).collect();
+        let name =
+            if let [only] = &checkpoints[..] { format!("{}@{}", only.run, only.step) } else { wanted.to_owned() };
+        let figure = bits_per_byte(&units);
+        Self { name, bpb: figure.value, bpb_margin: figure.margin(), checkpoints, units }
+    }
+
+    fn spread(&self) -> Option<f64> {
+        let figures = || self.checkpoints.iter().map(|member| member.bpb);
+        (self.checkpoints.len() > 1).then(|| figures().fold(f64::MIN, f64::max) - figures().fold(f64::MAX, f64::min))
+    }
+}
+
+/// `split` defaults to each run's deciding set.
+pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&str>) -> Result<Comparison> {
+    let side = |wanted: &str| {
+        members(runs, wanted)?.into_iter().map(|(run, step)| load(store, run, step, split)).collect::<Result<Vec<_>>>()
+    };
+    let (loaded_a, loaded_b) = (side(a)?, side(b)?);
+    let ((first, first_units), all) = (&loaded_a[0], || loaded_a.iter().chain(&loaded_b));
+    let (split, text_hash, protocol) = first.scored.clone();
+    let sizes = |units: &[Unit]| by_document(units).iter().map(|unit| (unit.document, unit.bytes)).collect::<Vec<_>>();
+    if let Some((other, _)) =
+        all().find(|(other, units)| other.scored.1 != text_hash || sizes(units) != sizes(first_units))
+    {
+        refuse!(
+            Other,
+            "{} and {} were scored on different text, so they cannot be compared; watch both with the same --val and --sample-bytes",
+            first.run,
+            other.run
+        );
+    }
+    let (whole_documents, contexts_differ) =
+        (all().any(|(other, _)| other.scored.2 != protocol), all().any(|(other, _)| other.context != first.context));
+    let (a, b) = (Side::new(a, loaded_a, whole_documents), Side::new(b, loaded_b, whole_documents));
+
+    let changes: Vec<_> = a.units.iter().zip(&b.units).map(|(a, b)| Unit { nats: b.nats - a.nats, ..*a }).collect();
+    let (paired, bytes) =
+        (stats::paired_bits_per_byte(&a.units, &b.units), changes.iter().map(|unit| unit.bytes).sum::<u64>());
+    let (difference, margin, seed_spread) =
+        (paired.value, paired.margin(), a.spread().into_iter().chain(b.spread()).reduce(f64::max));
+    let answer = match margin {
+        _ if seed_spread.is_some_and(|spread| difference.abs() <= spread) => Answer::NotShown,
+        Some(margin) if difference < -margin => Answer::Better,
+        Some(margin) if difference > margin => Answer::Worse,
+        _ => Answer::CannotTell,
+    };
+    let times_needed = paired.times_needed().filter(|_| answer == Answer::CannotTell);
+
+    let mut moved = by_document(&changes);
+    let (documents, texts) = (moved.len(), store.documents(&protocol)?);
+    moved.retain(|unit| unit.bytes > 0);
+    let mover = |unit: &Unit| Mover {
+        index: unit.document,
+        text: excerpt(&texts[unit.document]),
+        difference: bits_per_byte(&[*unit]).value,
+    };
+    moved.sort_by(|x, y| (x.nats / x.bytes as f64).total_cmp(&(y.nats / y.bytes as f64)));
+    let mut comparison = Comparison {
+        method: format!(
+            "Paired by {}, on {documents} documents ({bytes} bytes) of {split}.{}",
+            if changes.len() > documents { "window" } else { "document" },
+            if contexts_differ { " The context lengths differ, which favours the longer." } else { "" }
+        ),
+        most_worse: moved.iter().rev().take(MOVERS).filter(|unit| unit.nats > 0.0).map(mover).collect(),
+        most_better: moved.iter().take(MOVERS).filter(|unit| unit.nats < 0.0).map(mover).collect(),
+        bytes_needed: times_needed.map(|times| (times * bytes as f64) as u64),
+        interval: margin.map(|margin| [difference - margin, difference + margin]),
+        summary: String::new(),
+        a,
+        b,
+        split,
+        documents,
+        bytes,
+        difference,
+        margin,
+        seed_spread,
+        answer,
+    };
+    comparison.summary = comparison.sentence();
+    Ok(comparison)
+}
+
+impl Comparison {
+    fn sentence(&self) -> String {
+        let (a, b) = (&self.a.name, &self.b.name);
+        let interval =
+            self.interval.map_or(String::new(), |[low, high]| format!(" (95% interval {low:+.4} to {high:+.4})"));
+        let figures = format!("{:+.4} bits per byte{interval}", self.difference);
+        match (self.answer, self.bytes_needed) {
+            (Answer::Better, _) => format!("{b} is better than {a}: {figures}."),
+            (Answer::Worse, _) => format!("{b} is worse than {a}: {figures}."),
+            (Answer::NotShown, _) => format!(
+                "A difference between {b} and {a} is not shown: {figures}, while seeds of one recipe differ by up to {:.4}.",
+                self.seed_spread.unwrap_or_default()
+            ),
+            (Answer::CannotTell, Some(needed)) => {
+                let (times, needed) = (needed as f64 / self.bytes as f64, bytesize::ByteSize(needed));
+                format!(
+                    "Cannot tell {b} from {a}: {figures}. About {times:.0} times as much text ({needed}) would tell, if the difference is this large."
+                )
+            }
+            (Answer::CannotTell, None) if self.margin.is_none() => format!(
+                "Cannot tell {b} from {a}: {figures}, and one document gives no interval; give --sample-bytes a size."
+            ),
+            (Answer::CannotTell, None) => {
+                format!("Cannot tell {b} from {a}: they score the same, and more text would not tell.")
+            }
+        }
+    }
+}
+
+fn excerpt(document: &Document) -> String {
+    let text = match document {
+        Document::Text(text) | Document::Completion(text, _) => text,
+        Document::Chat(messages) => {
+            messages.iter().find(|message| message.role != "system").map_or("", |message| &message.content)
+        }
+        Document::Tokens(ids) => return format!("{} token ids, from {:?}", ids.len(), &ids[..ids.len().min(6)]),
+    };
+    let mut characters = text.trim_start().chars();
+    characters.by_ref().take(EXCERPT).collect::<String>() + if characters.next().is_some() { "…" } else { "" }
+}
