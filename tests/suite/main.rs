@@ -2,5 +2,6 @@
 
 mod commands;
 mod fixtures;
+mod service;
 mod support;
 mod watching;
