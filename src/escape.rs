@@ -1,4 +1,4 @@
-//! Keeping other people's text inert on a terminal.
+//! Keeping other people's text inert: on a terminal, in Markdown and in a spreadsheet.
 
 /// The text on one line, with control characters and overrides of direction spelt out.
 pub fn printable(text: &str) -> String {
@@ -19,4 +19,10 @@ pub fn markdown(text: &str) -> String {
         .chars()
         .flat_map(|character| "\\`*_[]<>|&~$".contains(character).then_some('\\').into_iter().chain([character]))
         .collect()
+}
+
+/// The text as a spreadsheet cell that is never read as a formula.
+pub fn cell(text: &str) -> String {
+    let text = printable(text);
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }

@@ -111,3 +111,14 @@ pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
+
+/// What separates the cells of a table with this first line. Spreadsheets in much of the world write semicolons.
+pub fn delimiter(header: &[u8]) -> Option<u8> {
+    let present = [b';', b'\t', b','].into_iter().filter(|delimiter| header.contains(delimiter));
+    present.max_by_key(|&delimiter| memchr::memchr_iter(delimiter, header).count())
+}
+
+/// A model's config, given as the file or as its folder.
+pub fn config_at(path: &Path) -> PathBuf {
+    if path.is_dir() { path.join("config.json") } else { path.to_owned() }
+}

@@ -9,6 +9,9 @@ use crate::record::{AnyPath, Continuation, Prompt, Sample, Scored};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub checkpoint: AnyPath,
+    /// Where the trainer saved it. `checkpoint` may be a copy.
+    pub origin: AnyPath,
+    pub chat_tuned: bool,
     /// The checkpoint's stamp when it was found complete. Results are given only if it still holds.
     pub stamp: String,
     /// Score the model under an adapter, without the adapter.
@@ -57,8 +60,8 @@ pub enum Event {
         sample_key: String,
         sample: Sample,
     },
-    /// The worker is about to call a GPU driver, which may kill it.
-    Touching(String),
+    /// What the worker is about to use that may kill it, a GPU or its driver; none once it has settled on the CPU.
+    Touching(Option<String>),
     Ready(Setup),
     Progress {
         stage: String,

@@ -15,6 +15,7 @@ pub mod job;
 pub mod layout;
 pub mod model;
 pub mod pickle;
+pub mod priority;
 pub mod record;
 pub mod serve;
 pub mod stats;

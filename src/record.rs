@@ -183,6 +183,8 @@ pub struct Facts {
     pub own_val: Option<AnyPath>,
     /// Whether the checkpoints are adapters, whose base is scored as step 0.
     pub adapter: bool,
+    /// Whether the trainer says that this stage tunes for chat.
+    pub chat_tuned: bool,
 }
 
 /// One entry of a prompt sheet: `text` to continue, or `messages` to answer.

@@ -122,6 +122,36 @@ mod tests {
         assert_eq!(found.documents, 3);
     }
 
+    /// The share of 4,000 samples of this many documents whose interval holds the true difference.
+    fn coverage(documents: usize) -> f64 {
+        use rand::SeedableRng;
+        let mut random = rand_pcg::Pcg64::seed_from_u64(documents as u64);
+        let mut normal = || crate::verdict::tests::gaussian(&mut random);
+        const TRUE_DIFFERENCE: f64 = 0.01;
+        let covered = (0..4000).filter(|_| {
+            // Lengths are log-normal up to a piece's limit. The change has a part for the document and a part for each byte.
+            let pair = |document| {
+                let bytes = (6.5 + normal()).exp().clamp(20.0, 8192.0).round();
+                let (bpb, change) =
+                    (1.0 + 0.2 * normal(), TRUE_DIFFERENCE + 0.02 * normal() + 0.5 * normal() / bytes.sqrt());
+                [bpb, bpb + change].map(|bpb| unit(document, bpb * bytes * LN_2, 1, bytes as u64)).into()
+            };
+            let (a, b): (Vec<_>, Vec<_>) = (0..documents).map(pair).collect::<Vec<(_, _)>>().into_iter().unzip();
+            let found = paired_bits_per_byte(&a, &b);
+            (found.value - TRUE_DIFFERENCE).abs() <= found.margin().unwrap()
+        });
+        covered.count() as f64 / 4000.0
+    }
+
+    #[test]
+    fn the_paired_interval_covers_the_true_difference() {
+        for documents in [60, 250] {
+            let share = coverage(documents);
+            println!("{documents} documents: {share}");
+            assert!((0.93..=0.97).contains(&share), "{documents} documents: {share}");
+        }
+    }
+
     #[test]
     fn a_loss_that_is_not_finite_has_no_margin() {
         let found = figures(&[unit(0, f64::NAN, 5, 12), unit(1, 30.0, 9, 40)]);

@@ -56,6 +56,8 @@ pub fn job(checkpoint: &Checkpoint, settings: &Settings, purpose: Purpose) -> Re
     let splits = settings.splits(&checkpoint.facts);
     Ok(Job {
         checkpoint: AnyPath(checkpoint.path.clone()),
+        origin: AnyPath(checkpoint.path.clone()),
+        chat_tuned: checkpoint.facts.chat_tuned,
         stamp: Stamp::of_checkpoint(&checkpoint.path).digest,
         base_only: false,
         purpose,

@@ -7,9 +7,11 @@ mod init;
 mod options;
 mod report;
 mod samples;
+mod spreadsheet;
 mod status;
 mod table;
 mod terminal;
+mod verdict;
 mod watch;
 
 use std::process::ExitCode;
@@ -47,6 +49,8 @@ enum Command {
     Samples(samples::Args),
     /// Say whether one checkpoint, run or recipe is better than another
     Compare(compare::Args),
+    /// Judge a run from its trainer's own log, with no model
+    Verdict(verdict::Args),
     /// Write the page as one file, to mail or archive
     Report(report::Args),
     /// Write a commented watch.yaml for a run
@@ -79,6 +83,7 @@ fn run(command: Command, output: &Output) -> Result<()> {
         Command::Status(args) => status::run(args, output),
         Command::Samples(args) => samples::run(args, output),
         Command::Compare(args) => compare::run(args, output),
+        Command::Verdict(args) => verdict::run(args, output),
         Command::Report(args) => report::run(args, output),
         Command::Init(args) => init::run(args, output),
         Command::Completions { shell } => {

@@ -20,11 +20,18 @@ pub struct Args {
     run: Option<String>,
     #[command(flatten)]
     state: StateOption,
+    /// Print every checkpoint as CSV
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let store = args.state.open()?;
     let runs = store.transaction(|| Run::load_all(&store, args.run.as_slice()))?;
+    if args.csv {
+        let table = super::spreadsheet::csv(&runs)?;
+        return output.print(&(), || table);
+    }
     print(&runs.iter().collect::<Vec<_>>(), runs.len() == 1, output)
 }
 
@@ -84,12 +91,8 @@ fn losses(run: &Run, shown: &[&Checkpoint]) -> String {
     columns.push(("trainer's val".into(), Box::new(move |one| one.trainer?.val_loss.map(number))));
     columns.push(("trainer's bpb".into(), Box::new(move |one| one.trainer?.val_bpb.map(number))));
     let standing = |one: &Checkpoint| {
-        let state = match one.state {
-            Progress::Evaluated => one.verdict.map_or("evaluated", |verdict| verdict.name()),
-            Progress::Pending => "pending",
-            Progress::Failed => "failed",
-            Progress::Missed => "missed",
-        };
+        let state =
+            one.verdict.filter(|_| one.state == Progress::Evaluated).map_or(one.state.name(), |verdict| verdict.name());
         Some(format!("{state}{}", if Some(one.step) == run.summary.best_step { ", best" } else { "" }))
     };
     columns.push(("verdict".into(), Box::new(standing)));

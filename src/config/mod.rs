@@ -156,11 +156,19 @@ pub struct Hook {
     pub states: Vec<State>,
     pub command: Vec<String>,
     pub webhook: Option<String>,
+    /// Where the command runs: the config's folder.
+    #[serde(skip)]
+    pub folder: PathBuf,
 }
 
 impl Default for Hook {
     fn default() -> Self {
-        Self { states: vec![State::Overfitting, State::Diverged], command: Vec::new(), webhook: None }
+        Self {
+            states: vec![State::Overfitting, State::Diverged],
+            command: Vec::new(),
+            webhook: None,
+            folder: PathBuf::new(),
+        }
     }
 }
 

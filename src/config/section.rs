@@ -89,6 +89,7 @@ impl Section {
                 *word = folder.join(&*word).to_string_lossy().into_owned();
             }
         }
+        self.on_verdict.iter_mut().for_each(|hook| hook.folder = folder.to_owned());
         self.runs = self.runs.map(|runs| runs.into_iter().map(|run| run.anchored(folder)).collect());
         self
     }

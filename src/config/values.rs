@@ -109,6 +109,12 @@ pub enum SampleSize {
     All,
 }
 
+impl SampleSize {
+    pub fn at_most(self) -> u64 {
+        if let Self::Bytes(bytes) = self { bytes } else { super::MAX_SAMPLE_BYTES }
+    }
+}
+
 impl FromStr for SampleSize {
     type Err = String;
 

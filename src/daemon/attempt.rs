@@ -183,7 +183,10 @@ impl Attempt {
                         store.save_checkpoint(&run.rows[index])?;
                     }
                 }
-                Some((Err(_), _)) if Stamp::of_checkpoint(&self.source.0).digest != self.source.1 => run.rescan(),
+                Some((Err(_), _)) if Stamp::of_checkpoint(&self.source.0).digest != self.source.1 => {
+                    run.stock.copies.retain(|_, copy| copy.path != self.source.0.0);
+                    run.rescan();
+                }
                 Some((Err(fault), index)) => fail(run, index, fault, &label, seconds, store)?,
             }
             run.note_missing(store).map(|()| true)

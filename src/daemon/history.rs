@@ -138,6 +138,13 @@ impl Run {
         {
             self.rewind(store, step, f64::INFINITY)?;
         }
+        if let Some((step, found)) = step
+            .zip(found.as_ref())
+            .filter(|(step, _)| existing.is_none() && self.current().any(|row| row.step > *step))
+            && let Some(from) = self.parting_step(store, step, found)?
+        {
+            self.rewind(store, from, candidate.stamp.modified)?;
+        }
         let index = match existing.filter(|&index| !self.rows[index].superseded) {
             None => self.add(store, step.unwrap_or(highest.map_or(1, |step| step + 1)), &candidate)?,
             Some(index) => {
@@ -168,6 +175,20 @@ impl Run {
             self.absorb(store, index, found)?;
         }
         Ok(true)
+    }
+
+    /// For a new step below the highest: where its history parts from the recorded one. None for a mere late arrival.
+    fn parting_step(&self, store: &Store, step: u64, found: &Checkpoint) -> Result<Option<u64>> {
+        let recorded = store.trainer_log(self.row.id)?;
+        let compared = found.logged.iter().filter_map(|row| {
+            let old = recorded[recorded.binary_search_by_key(&row.step, |old| old.step).ok()?].train_loss?;
+            let new = row.train_loss?;
+            Some((row.step, old == new || old.is_nan() && new.is_nan()))
+        });
+        let compared: Vec<_> = compared.collect();
+        // No trainer deletes all its checkpoints, so with nothing to show that this is the same run, it is another.
+        let wiped = compared.is_empty() && self.current().all(|row| !self.sightings.contains_key(&row.path.0));
+        Ok(compared.iter().find(|(_, same)| !same).map(|(differs, _)| step.min(*differs)).or(wiped.then_some(0)))
     }
 
     fn ignore(&mut self, path: &Path) {
@@ -243,10 +264,7 @@ impl Run {
     /// Takes off the curve what was saved, from `step` up, before `resumed_at`.
     fn rewind(&mut self, store: &Store, step: u64, resumed_at: f64) -> Result<()> {
         let mut count = 0;
-        for row in self
-            .rows
-            .iter_mut()
-            .filter(|row| !row.superseded && row.step >= step && (row.step == step || row.saved_at <= resumed_at))
+        for row in self.rows.iter_mut().filter(|row| !row.superseded && row.step >= step && row.saved_at <= resumed_at)
         {
             // If its files are already those of the resumed run, the next scan must find them unrecorded.
             if let Some(read) = &row.read_stamp {
@@ -257,6 +275,9 @@ impl Run {
             }
             (row.superseded, count) = (true, count + 1);
             store.save_checkpoint(row)?;
+        }
+        if count == 0 {
+            return Ok(());
         }
         tracing::info!(
             "{}: training went back to step {step}; {count} checkpoints from there on leave the curve",
@@ -291,7 +312,9 @@ impl Run {
                     self.add(store, self.current().map(|row| row.step + 1).max().unwrap_or(1), candidate)?;
                 }
             } else {
-                self.rewind(store, row.step, candidate.map_or(f64::INFINITY, |candidate| candidate.stamp.modified))?;
+                // A copy may bring an older time than that of the weights it replaces.
+                let saved_at = candidate.map_or(f64::INFINITY, |candidate| candidate.stamp.modified);
+                self.rewind(store, row.step, saved_at.max(row.saved_at))?;
             }
             self.rescan();
             return Ok(false);

@@ -2,11 +2,15 @@
 
 mod attempt;
 mod history;
+mod hook;
+mod keeper;
 mod order;
 mod orders;
 pub mod process;
 mod run;
 mod scheduler;
+mod shelf;
+mod tensorboard;
 mod wake;
 
 use std::sync::{Arc, mpsc};

@@ -22,6 +22,9 @@ const ALLOCATOR_TUNING: &str =
 /// How long a launcher gets to cancel its job before it is killed.
 const LAUNCHER_GRACE: Duration = Duration::from_millis(1200);
 
+/// How Rust's runtime begins its last words when memory is refused.
+const ALLOCATION_FAILED: &str = "memory allocation of";
+
 pub enum Report {
     Event(Box<Event>),
     /// The last report. It has a fault unless the job was done.
@@ -56,8 +59,8 @@ impl Worker {
         if std::env::var_os("GLIBC_TUNABLES").is_none() {
             command.env("GLIBC_TUNABLES", ALLOCATOR_TUNING);
         }
-        // The kernel ends it when the daemon dies, even if it is stopped, or is a launcher still waiting in a queue.
-        let last_signal = if launcher.is_empty() { libc::SIGKILL } else { libc::SIGTERM };
+        // When the daemon dies, a stopped worker must wake to see its input close, and a launcher must leave its queue.
+        let last_signal = if launcher.is_empty() { libc::SIGCONT } else { libc::SIGTERM };
         // SAFETY: prctl is safe to call between fork and exec.
         unsafe { command.pre_exec(move || Ok(_ = libc::prctl(libc::PR_SET_PDEATHSIG, last_signal))) };
         command
@@ -93,8 +96,7 @@ impl Worker {
                 match &event {
                     Event::Done => outcome = Some(None),
                     Event::Failed(fault) => outcome = Some(Some(fault.clone())),
-                    Event::Touching(what) => touching = Some(what.clone()),
-                    Event::Ready(setup) => touching = setup.adapter.clone(),
+                    Event::Touching(what) => touching.clone_from(what),
                     _ => {}
                 }
                 report(Report::Event(event.into()));
@@ -106,7 +108,13 @@ impl Worker {
             }
             drop(running);
             let status = child.wait().ok();
-            let mut fault = outcome.unwrap_or_else(|| Some(death(status, last_words.join().unwrap_or_default())));
+            let last_words = || last_words.join().unwrap_or_default();
+            let mut fault = match outcome {
+                None => Some(death(status, last_words())),
+                // A scorer or a driver says why on its standard error.
+                Some(Some(fault)) if fault.cause == Cause::Other => Some(with_words(fault, last_words())),
+                Some(fault) => fault,
+            };
             if let Some((fault, what)) =
                 fault.as_mut().zip(touching).filter(|(fault, _)| matches!(fault.cause, Cause::Other | Cause::Oom))
             {
@@ -150,7 +158,7 @@ fn last_line(errors: impl Read) -> String {
         if !matches!(errors.by_ref().take(500).read_until(b'\n', &mut line), Ok(1..)) {
             return last;
         }
-        if !line.trim_ascii().is_empty() {
+        if !line.trim_ascii().is_empty() && !last.starts_with(ALLOCATION_FAILED) {
             last = String::from_utf8_lossy(line.trim_ascii()).into_owned();
         }
     }
@@ -158,19 +166,23 @@ fn last_line(errors: impl Read) -> String {
 
 /// For a worker that ended without saying why.
 fn death(status: Option<ExitStatus>, last_words: String) -> Fault {
-    if status.and_then(|status| status.signal()) == Some(libc::SIGKILL)
-        || last_words.starts_with("memory allocation of")
-    {
+    if last_words.starts_with(ALLOCATION_FAILED) {
+        return Fault::new(
+            Cause::Oom,
+            format!(
+                "{last_words}; a config, tokenizer, chat template or data row asks for too much, or the model needs a lower --memory-limit"
+            ),
+        );
+    }
+    if status.and_then(|status| status.signal()) == Some(libc::SIGKILL) {
         return Fault::new(Cause::Oom, "the worker was killed, most likely for memory; set a lower --memory-limit");
     }
-    let said = if last_words.is_empty() { last_words } else { format!(": {last_words}") };
-    Fault::new(
-        Cause::Other,
-        format!(
-            "the worker ended early ({}){said}",
-            status.map_or("unknown status".into(), |status| status.to_string())
-        ),
-    )
+    let status = status.map_or("unknown status".into(), |status| status.to_string());
+    with_words(Fault::new(Cause::Other, format!("the worker ended early ({status})")), last_words)
+}
+
+fn with_words(fault: Fault, last_words: String) -> Fault {
+    if last_words.is_empty() { fault } else { Fault::new(fault.cause, format!("{fault}: {last_words}")) }
 }
 
 /// Whether the CPU should be tried next: the GPU was our choice, and the trouble was the GPU's.

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::history::{BASE_STAMP, Sighting};
-use super::order;
+use super::shelf::{Shelf, Stock, Wish, folder_name};
+use super::tensorboard::EventFile;
+use super::{hook, order};
 use crate::config::{RunConfig, Split};
 use crate::job::{Job, Purpose, Sheet};
 use crate::record::{AnyPath, TRAIN, digest};
@@ -62,6 +64,16 @@ pub struct Run {
     pub served: Option<Instant>,
     /// The device line last logged.
     pub device: String,
+    /// When this process began to watch it.
+    pub began: f64,
+    pub shelf: Option<Shelf>,
+    pub stock: Stock,
+    pub wished: Option<Wish>,
+    /// The stamp of the checkpoint last measured, and the size of the largest so far.
+    pub checkpoint_bytes: (String, u64),
+    /// The `on_verdict` actions started, for `--once` to wait for.
+    pub actions: Vec<std::thread::JoinHandle<()>>,
+    events: EventFile,
     paired_errors: PairedErrors,
 }
 
@@ -75,7 +87,7 @@ pub enum Urgency {
 
 impl Run {
     pub fn new(store: &Store, row: RunRow, wanted: Wanted, once: bool) -> Result<Self> {
-        Ok(Self {
+        let mut run = Self {
             rows: store.checkpoints(row.id)?,
             curves: Curves::load(store, row.id)?,
             row,
@@ -93,8 +105,32 @@ impl Run {
             next_scan: Instant::now(),
             served: None,
             device: String::new(),
+            began: crate::record::now(),
+            shelf: None,
+            stock: Stock::default(),
+            wished: None,
+            checkpoint_bytes: Default::default(),
+            actions: Vec::new(),
+            events: EventFile::default(),
             paired_errors: PairedErrors::default(),
-        })
+        };
+        run.open_shelf(store);
+        Ok(run)
+    }
+
+    pub fn open_shelf(&mut self, store: &Store) {
+        let identity = (AnyPath(store.path.clone()), &self.row.path, self.row.watched_since);
+        self.shelf = self.wanted.config.keep_dir.as_ref().map(|dir| Shelf::new(dir, &self.row.name, &identity));
+        (self.stock, self.wished) = (self.shelf.as_ref().map(Shelf::stock).unwrap_or_default(), None);
+    }
+
+    /// Brings the event file up to date, if one is wanted. The database has all of it, so a failure loses nothing.
+    pub fn export(&mut self, store: &Store, board: &Board) {
+        let folder = crate::files::parent(&store.path).join("tensorboard").join(folder_name(&self.row.name));
+        let entry = board.get(&self.row.name).filter(|_| self.wanted.config.tensorboard);
+        if let Some(Err(error)) = entry.map(|entry| self.events.sync(&folder, &entry.run, store)) {
+            tracing::warn!("{}: cannot write events in {}: {error:#}", self.row.name, folder.display());
+        }
     }
 
     /// The rows on the curve, in step order.
@@ -131,12 +167,18 @@ impl Run {
                 &config.thresholds,
                 &mut self.paired_errors,
             )?;
+            let view = status::Run::new(store, &self.row, &self.rows, &self.curves)?;
+            let fires = self.claim_hook(&view);
             store.save_run(&self.row)?;
-            status::Run::new(store, &self.row, &self.rows, &self.curves).map(Some)
+            Ok(Some((view, fires)))
         });
         match outcome {
-            Ok(view) => {
-                view.into_iter().for_each(|view| board.publish(view, Some(self.activity.clone())));
+            Ok(None) => Ok(()),
+            Ok(Some((view, fires))) => {
+                self.actions.retain(|action| !action.is_finished());
+                self.actions
+                    .extend(self.wanted.config.hook.iter().filter(|_| fires).flat_map(|hook| hook::fire(hook, &view)));
+                board.publish(view, Some(self.activity.clone()));
                 Ok(())
             }
             Err(error) => {
@@ -158,7 +200,10 @@ impl Run {
                 .find_map(|adapter| self.source(adapter));
         }
         let sighting = self.sightings.get(&row.path.0).filter(|sighting| sighting.candidate.stamp.digest == row.stamp);
-        sighting.map(|_| (row.path.0.clone(), row.stamp.clone()))
+        let copy = || self.stock.copies.get(&row.id).filter(|copy| copy.source_stamp == row.stamp);
+        sighting
+            .map(|_| (row.path.0.clone(), row.stamp.clone()))
+            .or_else(|| copy().map(|copy| (copy.path.clone(), copy.stamp.clone())))
     }
 
     fn missing_splits(&self, row: &CheckpointRow) -> impl Iterator<Item = &Split> {
@@ -230,6 +275,8 @@ impl Run {
         let frozen = |split: &Split| Ok((split.clone(), store.sample(self.row.id, &split.sample_key)?));
         let job = Job {
             checkpoint: AnyPath(path),
+            origin: row.path.clone(),
+            chat_tuned: self.row.facts.chat_tuned,
             stamp,
             base_only: row.stamp == BASE_STAMP,
             // Weights that were hashed but never loaded are not yet known to be a model.

@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::attempt::{self, Attempt};
+use super::keeper::Keeper;
 use super::process::{Report, Worker};
 use super::run::{Run, Urgency};
+use super::shelf::Stock;
 use super::wake::Waker;
 use super::{Orders, ShowProgress};
 use crate::fault::{Cause, Fault};
@@ -27,6 +29,8 @@ pub enum Message {
     /// Something changed at this path.
     Wake(PathBuf),
     Report(u64, Report),
+    /// What the keeper now has for a run.
+    Stocked(i64, Stock),
     Reload(Orders),
     Stop,
 }
@@ -42,6 +46,7 @@ pub struct Scheduler {
     started: u64,
     sender: Sender<Message>,
     waker: Waker,
+    keeper: Keeper,
     next_glob: Option<Instant>,
     resting_until: Option<Instant>,
     show_progress: ShowProgress,
@@ -67,6 +72,7 @@ impl Scheduler {
             runs,
             attempts,
             started: 0,
+            keeper: Keeper::start(sender.clone()),
             sender,
             waker,
             next_glob: None,
@@ -105,6 +111,14 @@ impl Scheduler {
             }
         }
         self.attempts.values().for_each(|attempt| attempt.worker.interrupt());
+        // `--once` copies only the final best, and leaves nothing half done.
+        for run in self.runs.values_mut().filter(|run| run.once) {
+            run.wished = run.wish();
+            if let Some(stock) = run.shelf.as_ref().zip(run.wished.as_ref()).map(|(shelf, wish)| shelf.arrange(wish)) {
+                run.update(&self.store, &self.board, |run| run.restock(&self.store, stock))?;
+            }
+            run.actions.drain(..).for_each(|action| _ = action.join());
+        }
         Ok(())
     }
 
@@ -132,7 +146,12 @@ impl Scheduler {
             // `--once` takes the folder as it first finds it, and looks again only at what it has itself found changed.
             if !self.once || run.stale {
                 self.waker.watch(&run.row.path);
+                let reconfigured = run.stale;
                 run.update(&self.store, &self.board, |run| run.scan(&self.store))?;
+                if reconfigured && run.busy.is_empty() {
+                    run.export(&self.store, &self.board);
+                }
+                self.keeper.ask(run, true);
             }
             run.next_scan = Instant::now() + run.scan_interval(start.elapsed());
             let after = &run.row.conditions;
@@ -206,7 +225,10 @@ impl Scheduler {
         (self.show_progress)(None);
         let Some(attempt) = self.attempts.remove(&number) else { return Ok(()) };
         let run = self.runs.get_mut(&attempt.run).context("no such run")?;
-        attempt.end(outcome, run, &self.store, &self.board)
+        attempt.end(outcome, run, &self.store, &self.board)?;
+        run.export(&self.store, &self.board);
+        self.keeper.ask(run, false);
+        Ok(())
     }
 
     /// Returns whether to go on.
@@ -218,6 +240,11 @@ impl Scheduler {
                     run.next_scan = run.next_scan.min(Instant::now() + SETTLE);
                 }
             }
+            Message::Stocked(run, stock) => {
+                if let Some(run) = self.runs.get_mut(&run) {
+                    run.update(&self.store, &self.board, |run| run.restock(&self.store, stock))?;
+                }
+            }
             Message::Reload(orders) => {
                 self.orders = orders;
                 self.runs.values_mut().for_each(|run| run.retries.clear());
@@ -227,7 +254,11 @@ impl Scheduler {
             Message::Report(number, Report::Event(event)) => {
                 let Some(attempt) = self.attempts.get_mut(&number) else { return Ok(true) };
                 let run = self.runs.get_mut(&attempt.run).context("no such run")?;
+                let is_loss = matches!(*event, crate::job::Event::Losses(_));
                 let taken = attempt.take(*event, run, &self.store, &self.board);
+                if is_loss {
+                    self.keeper.ask(run, false);
+                }
                 (self.show_progress)(
                     attempt
                         .progress
@@ -279,6 +310,7 @@ impl Scheduler {
             run.workers = self.orders.workers;
             if run.wanted != *wanted {
                 run.wanted = wanted.clone();
+                run.open_shelf(&self.store);
                 run.rescan();
             }
         }

@@ -8,20 +8,6 @@ use crate::files;
 /// Long enough for the kernel's ticks to show which cores are busy.
 const IDLE_SAMPLE: Duration = Duration::from_millis(100);
 
-/// Puts this process, and the threads that it starts, behind every other for the CPU, the disk and memory.
-pub fn yield_to_others() {
-    const IOPRIO_WHO_PROCESS: libc::c_int = 1;
-    const IOPRIO_CLASS_IDLE: libc::c_int = 3 << 13;
-    // SAFETY: plain system calls on this thread, and the one pointer is to a live value. Lowering needs no privilege.
-    unsafe {
-        libc::setpriority(libc::PRIO_PROCESS, 0, 19);
-        libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed());
-        libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_CLASS_IDLE);
-    }
-    // A sandbox may forbid it, and the worker is then no worse off than any process.
-    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
-}
-
 pub fn all_cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
@@ -85,4 +71,31 @@ fn field(path: &Path, key: &str) -> Option<u64> {
         .ok()?
         .lines()
         .find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+}
+
+/// While it lives, this process can allocate only so much more. A file that claims an absurd size then ends
+/// the worker at once, instead of pressing on the trainer's memory.
+pub struct MemoryCap(libc::rlimit);
+
+impl MemoryCap {
+    pub fn new(bytes: u64) -> Self {
+        let in_use = field(Path::new("/proc/self/status"), "VmData:").map_or(u64::MAX, |kib| kib * 1024);
+        let mut before = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: plain system calls, with pointers to live values.
+        unsafe {
+            libc::getrlimit(libc::RLIMIT_DATA, &mut before);
+            libc::setrlimit(
+                libc::RLIMIT_DATA,
+                &libc::rlimit { rlim_cur: before.rlim_cur.min(in_use.saturating_add(bytes)), ..before },
+            );
+        }
+        Self(before)
+    }
+}
+
+impl Drop for MemoryCap {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        unsafe { libc::setrlimit(libc::RLIMIT_DATA, &self.0) };
+    }
 }

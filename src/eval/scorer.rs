@@ -54,12 +54,7 @@ impl Scorer {
             }
             return T::deserialize(&answer[key]).map_err(|error| self.wrong(key, &error));
         }
-        refuse!(
-            Other,
-            "the scorer {} ended without an answer ({}); run it by hand to see why",
-            self.name,
-            self.program.wait()?
-        )
+        refuse!(Other, "the scorer {} ended without an answer ({})", self.name, self.program.wait()?)
     }
 
     fn wrong(&self, key: &str, why: &dyn std::fmt::Display) -> anyhow::Error {

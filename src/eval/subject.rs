@@ -24,19 +24,19 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn open(path: &Path, settings: &Settings, base_only: bool) -> Result<Self> {
+    /// `origin` is where the trainer saved it, if `path` is a copy.
+    pub fn open(path: &Path, origin: &Path, settings: &Settings, base_only: bool) -> Result<Self> {
         let checkpoint = Checkpoint::inspect(path)?;
         let mut notes = Vec::new();
         let base = (checkpoint.format == Format::Peft)
-            .then(|| Checkpoint::inspect(&find_base(&checkpoint, settings)?))
+            .then(|| Checkpoint::inspect(&find_base(&checkpoint, origin, settings)?))
             .transpose()?;
         if let Some(base) = &base {
             notes.push(format!("The adapter is scored on the unquantised base {}; if it was trained as QLoRA, the trainer's losses differ slightly.", base.path.display()));
         }
         let mut config = base.as_ref().unwrap_or(&checkpoint).config.clone();
         if let Some(path) = &settings.model_config {
-            let given: Value =
-                files::read_json(&if path.is_dir() { path.join("config.json") } else { path.0.clone() })?;
+            let given: Value = files::read_json(&files::config_at(path))?;
             // nanochat's settings add the constants that its files do not record. Any other config is whole.
             match config.as_object_mut().zip(given.as_object()).filter(|_| checkpoint.format == Format::Nanochat) {
                 Some((recorded, constants)) => recorded.extend(constants.clone()),
@@ -90,11 +90,11 @@ impl Subject {
     }
 }
 
-fn find_base(adapter: &Checkpoint, settings: &Settings) -> Result<PathBuf> {
+fn find_base(adapter: &Checkpoint, origin: &Path, settings: &Settings) -> Result<PathBuf> {
     let recorded = Path::new(adapter.config["base_model_name_or_path"].as_str().unwrap_or("its base model"));
     let name = settings.base.as_deref().unwrap_or(recorded);
     // A recorded path starts from the trainer's working directory, which is usually above the checkpoint.
-    let mut places = adapter.path.ancestors().chain([Path::new(".")]).map(|folder| folder.join(name));
+    let mut places = origin.ancestors().chain([Path::new(".")]).map(|folder| folder.join(name));
     let found = places.find(|place| place.join("config.json").exists() || place.is_file());
     found.or_else(|| hub::cached(name, adapter.config["revision"].as_str())).ok_or_else(|| {
         fault!(

@@ -23,6 +23,10 @@ use crate::weights;
 /// The context when the trainer recorded none and the model would allow more.
 const DEFAULT_CONTEXT: usize = 2048;
 
+/// The memory allowed for reading configs, tokenizers, templates and data: a fixed part, and a part for the sample.
+const READING_BYTES: u64 = 1 << 30;
+const BYTES_PER_SAMPLE_BYTE: u64 = 64;
+
 fn emit(event: Event) {
     let mut line = serde_json::to_vec(&event).expect("plain data serialises");
     line.push(b'\n');
@@ -65,7 +69,7 @@ pub fn main() -> Result<()> {
         serde_json::from_str(&line).context("the worker was given no job; it is started by other commands")?;
     let threads = match job.purpose {
         Purpose::Watch { sharing, .. } => {
-            resources::yield_to_others();
+            crate::priority::lower_process();
             job.settings
                 .threads
                 .unwrap_or_else(|| resources::idle_cores().min(resources::all_cores().div_ceil(sharing)))
@@ -110,7 +114,7 @@ fn unchanged(job: &Job) -> Result<()> {
 
 fn run(job: &Job, threads: usize) -> Result<()> {
     let settings = &job.settings;
-    let subject = Subject::open(&job.checkpoint, settings, job.base_only)?;
+    let subject = Subject::open(&job.checkpoint, &job.origin, settings, job.base_only)?;
     if let Purpose::Watch { content: recorded, .. } = &job.purpose {
         let content = weights::content_hash(&subject.own_tensors()?)?;
         unchanged(job)?;
@@ -125,6 +129,9 @@ fn run(job: &Job, threads: usize) -> Result<()> {
 
     let (path, base) = subject.paths();
     let scorer = settings.scorer.as_ref().map(|command| Scorer::start(command, path, base)).transpose()?;
+    let cap = resources::MemoryCap::new(
+        READING_BYTES + BYTES_PER_SAMPLE_BYTE * job.splits.iter().map(|(split, _)| split.size.at_most()).sum::<u64>(),
+    );
     let spec = scorer.is_none().then(|| subject.spec()).transpose()?;
     let tokenizer = subject.tokenizer(settings)?;
     let limits = match &spec {
@@ -159,11 +166,16 @@ fn run(job: &Job, threads: usize) -> Result<()> {
         }
         splits.push(prepared);
     }
-    let chat_tuned = is_chat_tuned(job, &subject, &tokenizer);
+    // Rotary positions go on past the trained length, as they do in transformers.
+    let rotary = spec.as_ref().is_some_and(|spec| spec.position_limit().is_none());
+    let limits = Limits { positions: limits.positions.max(if rotary { DEFAULT_CONTEXT } else { 0 }), ..limits };
+    let chat_tuned = is_chat_tuned(job, &tokenizer);
     let sheet = job
         .sheet
         .as_ref()
         .map(|sheet| generation::Prepared::new(sheet, chat_tuned, &tokenizer, settings.decoding, limits));
+
+    drop(cap);
 
     let windows: Vec<_> = splits.iter().flat_map(|split| split.windows.iter().cloned()).collect();
     let lengths: Vec<_> = sheet
@@ -230,7 +242,7 @@ fn run(job: &Job, threads: usize) -> Result<()> {
 
 /// Base models often ship a template too, so that alone says nothing. Tuning shows in the trainer's stage,
 /// in the run's data, or in a model that is set to stop at the end of a turn.
-fn is_chat_tuned(job: &Job, subject: &Subject, tokenizer: &Tokenizer) -> bool {
+fn is_chat_tuned(job: &Job, tokenizer: &Tokenizer) -> bool {
     let Some(chat) = &tokenizer.chat else { return false };
     let holds_chat = |path: &AnyPath| {
         let first =
@@ -240,7 +252,7 @@ fn is_chat_tuned(job: &Job, subject: &Subject, tokenizer: &Tokenizer) -> bool {
     let ends_texts = |id: u32| {
         ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>"].iter().any(|token| tokenizer.id(token) == Some(id))
     };
-    subject.checkpoint.chat_tuned
+    job.chat_tuned
         || job.settings.val.iter().map(|(_, path)| path).take(1).chain(&job.settings.train).any(holds_chat)
         || chat.end_of_turn(tokenizer).is_some_and(|id| tokenizer.stops.contains(&id) && !ends_texts(id))
 }
@@ -253,10 +265,10 @@ fn load(job: &Job, spec: Spec, work: &Workload, generated: &[usize], setup: &mut
         Purpose::Eval => (false, 0, 1),
     };
     if job.settings.device != DeviceChoice::Cpu {
-        emit(Event::Touching("the Vulkan driver".into()));
+        emit(Event::Touching(Some("the Vulkan driver".into())));
     }
     let mut chosen = device::choose(job.settings.device, beside_trainer, slot)?;
-    chosen.adapter.clone().map(Event::Touching).into_iter().for_each(emit);
+    emit(Event::Touching(chosen.adapter.clone()));
 
     // Beside a trainer, half of what is free is left for it to grow into.
     let free = chosen.free_bytes.unwrap_or_else(resources::free_memory);

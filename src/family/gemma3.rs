@@ -48,7 +48,11 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
         };
         let own =
             Config(config.0["rope_parameters"][kind].clone()).with_defaults(json!({"rope_theta": config.0[theta]}));
-        plan.rope = Some(Config(scaling).with_defaults(own.0));
+        let rope = plan.rope.insert(Config(scaling).with_defaults(own.0));
+        // Version 5 looks for this key one level too high, so a model that it trained never had it.
+        if !config.0["transformers_version"].as_str().is_some_and(|version| version.starts_with("4.")) {
+            rope.0["truncate"].take();
+        }
         Ok(())
     })?;
     spec.input.scale = Some((spec.hidden as f32).sqrt());

@@ -15,6 +15,7 @@ mod qwen;
 mod rope;
 mod smollm3;
 pub mod spec;
+mod torchtitan;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -95,5 +96,9 @@ fn transformers(config: &Config, source: Source) -> Result<Spec> {
     if config.0["per_layer_config"].as_object().is_some_and(|layers| !layers.is_empty()) {
         refuse!(Unsupported, "config key per_layer_config is not implemented");
     }
-    build(config, source)
+    if model_type == "llama" && torchtitan::wrote(&source) {
+        torchtitan::build(config, source)
+    } else {
+        build(config, source)
+    }
 }

@@ -41,6 +41,8 @@ pub struct Rope {
     pub amplitude: f32,
     /// Whether the trainer rounds cosine and sine to bf16.
     pub rounded: bool,
+    /// Whether the pairs are `(2i, 2i + 1)` instead.
+    pub adjacent: bool,
 }
 
 /// What replaces the frequencies in a sequence longer than the model first saw.
@@ -57,7 +59,7 @@ fn plain(theta: f64, pairs: usize, width: usize) -> Vec<f32> {
 
 impl Rope {
     fn new(frequencies: Vec<f32>) -> Self {
-        Self { frequencies, beyond: None, amplitude: 1.0, rounded: false }
+        Self { frequencies, beyond: None, amplitude: 1.0, rounded: false, adjacent: false }
     }
 
     /// nanochat turns each pair the other way from transformers.
@@ -104,7 +106,7 @@ impl Rope {
         let share = parameters.optional::<f64>(PARTIAL)?.unwrap_or(1.0);
         let rotated = (head_width as f64 * share) as usize;
         // Families without partial rotary ignore the key under plain rotary, and fail under any scaling.
-        let width = if partial || !["default", "proportional"].contains(&kind.as_str()) { rotated } else { head_width };
+        let width = if kind == "proportional" || kind == "default" && !partial { head_width } else { rotated };
         if rotated > head_width || width % 2 != 0 || width != head_width && !partial {
             refuse!(Unsupported, "config key {PARTIAL} is {share}, which does not fit heads {head_width} wide");
         }

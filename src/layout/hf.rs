@@ -36,20 +36,12 @@ pub(super) fn has_config(dir: &Path) -> bool {
 }
 
 pub(super) fn is_model_file(name: &str) -> bool {
-    const NAMES: [&str; 9] = [
-        "config.json",
-        "generation_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "merges.txt",
-        ADAPTER_CONFIG,
-        STATE,
-        ARGUMENTS,
-    ];
-    is_weights(name)
-        || NAMES.contains(&name)
-        || name.ends_with(".safetensors")
+    const NAMES: [&str; 5] = ["config.json", "generation_config.json", ADAPTER_CONFIG, STATE, ARGUMENTS];
+    is_weights(name) || is_tokenizer_file(name) || NAMES.contains(&name) || name.ends_with(".safetensors")
+}
+
+pub fn is_tokenizer_file(name: &str) -> bool {
+    ["special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"].contains(&name)
         || ["tokenizer.", "tokenizer_config", "chat_template"].iter().any(|start| name.starts_with(start))
 }
 
@@ -156,7 +148,30 @@ pub fn safetensors_header(path: &Path) -> Result<(safetensors::tensor::Metadata,
     if (listed.data_len() as u64).saturating_add(8 + size) > length {
         return Err(cut_short());
     }
+    if is_unfilled(&file, &listed, 8 + size) {
+        refuse!(
+            Incomplete,
+            "{} ends in zeros, as a file does that was allocated and not yet filled; wait for the save to end, or copy it again",
+            path.display()
+        );
+    }
     Ok((listed, 8 + size))
+}
+
+/// Whether the last matrix is blank at its end, and also further in than any rows that pad a vocabulary.
+fn is_unfilled(file: &std::fs::File, listed: &safetensors::tensor::Metadata, data_start: u64) -> bool {
+    // LoRA's second matrix starts at zero.
+    let matrices =
+        listed.tensors().into_iter().filter(|(name, info)| info.shape.len() == 2 && !name.contains("lora_B"));
+    let last = matrices.map(|(_, info)| info.data_offsets).filter(|(start, end)| end > start).max();
+    last.is_some_and(|(start, end)| {
+        let blank_before = |at: usize| {
+            let mut bytes = vec![1; (at - start).min(256)];
+            let from = data_start + (at - bytes.len()) as u64;
+            file.read_exact_at(&mut bytes, from).is_ok() && bytes.iter().all(|&byte| byte == 0)
+        };
+        blank_before(end) && blank_before(end - (end - start) / 10)
+    })
 }
 
 pub struct TrainerState {

@@ -4,6 +4,7 @@ mod dcp;
 mod hf;
 mod lightning;
 mod listing;
+mod log;
 mod nanochat;
 mod nanogpt;
 mod stamp;
@@ -13,8 +14,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-pub use hf::{read_trainer_state, safetensors_header};
+pub use hf::{is_tokenizer_file, safetensors_header};
 pub use listing::{Candidate, candidates, latest, runs_in};
+pub use log::read_log;
 pub use stamp::Stamp;
 
 use crate::fault::refuse;
@@ -61,8 +63,6 @@ pub struct Checkpoint {
     pub tokenizer_places: Vec<PathBuf>,
     /// The sequence length used in training, where recorded.
     pub training_length: Option<usize>,
-    /// Whether the trainer says that this stage tunes for chat.
-    pub chat_tuned: bool,
     pub logged: Vec<Logged>,
     pub facts: Facts,
 }
@@ -78,7 +78,6 @@ impl Checkpoint {
             config: Value::Null,
             tokenizer_places: folder.ancestors().take(2).map(Path::to_owned).collect(),
             training_length: None,
-            chat_tuned: false,
             logged: Vec::new(),
             facts: Facts::default(),
         }

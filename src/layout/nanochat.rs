@@ -40,8 +40,9 @@ pub(super) fn inspect(path: &Path) -> Result<Checkpoint> {
 
     let absolute = path.canonicalize()?;
     let stage = absolute.ancestors().nth(2).map(files::name).unwrap_or_default();
-    found.chat_tuned = STAGES[1..].contains(&stage.as_str());
-    if !found.chat_tuned && settings.is_object() && settings["save_every"].as_u64().is_none_or(|every| every == 0) {
+    found.facts.chat_tuned = STAGES[1..].contains(&stage.as_str());
+    if !found.facts.chat_tuned && settings.is_object() && settings["save_every"].as_u64().is_none_or(|every| every == 0)
+    {
         found.facts.hides_overfitting = Some("nanochat saves only at the end; pass --save-every".into());
         found.facts.last_step = found.step;
     }
@@ -71,7 +72,7 @@ pub(super) fn inspect(path: &Path) -> Result<Checkpoint> {
         };
         // Chat stages train on other data, so the pretraining shards would say nothing about overfitting.
         let all = ["base_data_climbmix", "base_data"].map(shards).into_iter().find(|all| !all.is_empty());
-        if let Some((val, train)) = all.as_deref().and_then(<[_]>::split_last).filter(|_| !found.chat_tuned) {
+        if let Some((val, train)) = all.as_deref().and_then(<[_]>::split_last).filter(|_| !found.facts.chat_tuned) {
             // The first shard is the one that every run has certainly trained on.
             found.facts.own_train = train.first().cloned().map(AnyPath);
             found.facts.own_val = Some(AnyPath(val.clone()));

@@ -65,8 +65,17 @@ impl Block<'_> {
     /// Normalises and rotates queries or keys, in the family's order.
     fn position(&self, x: Tensor<2>, norm: Option<Norm>) -> Tensor<2> {
         let spec = &self.spec.attention;
-        let rotate =
-            |x| self.angles.iter().fold(x, |x, angles| self.engine.rotate(x, spec.heads.width, angles.clone()));
+        let rotate = |mut x: Tensor<2>| {
+            // Queries and keys are put in the same new order, which leaves their products as they were.
+            if spec.rope.as_ref().is_some_and(|rope| rope.adjacent) {
+                let [rows, width] = x.dims();
+                x = x
+                    .reshape([rows, width / spec.heads.width, spec.heads.width / 2, 2])
+                    .swap_dims(2, 3)
+                    .reshape([rows, width]);
+            }
+            self.angles.iter().fold(x, |x, angles| self.engine.rotate(x, spec.heads.width, angles.clone()))
+        };
         let Some((norm, how)) = norm.zip(spec.qk_norm) else { return rotate(x) };
         let span = if how.per_head { spec.heads.width } else { x.dims()[1] };
         let normalise = |x| self.params.norm_spans(&norm, x, span);

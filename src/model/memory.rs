@@ -74,10 +74,10 @@ impl Plan {
             });
         }
 
-        // Each token in a round has its stream, and nanochat's up to three more of that size.
+        // Each token of a round beyond the pass at work has its stream, and nanochat's up to three more of that size.
         let round_token = 4 * spec.hidden * if spec.input.nanochat.is_some() { 4 } else { 1 };
         let base = working + parts.iter().max().unwrap_or(&0);
-        let least = base + (pass_tokens * round_token).max(one_sequence * cache_token);
+        let least = base + one_sequence * cache_token;
         if least > budget {
             let (least, budget) = (ByteSize(least as u64), ByteSize(demand.budget));
             refuse!(
@@ -85,9 +85,10 @@ impl Plan {
                 "even one layer at a time needs {least}, and {budget} may be used; raise --memory-limit or lower --context"
             );
         }
-        let round_tokens = STREAMED_TOKENS.min((budget - base) / round_token).max(pass_tokens);
+        let waiting_tokens = STREAMED_TOKENS.saturating_sub(pass_tokens).min((budget - base) / round_token);
+        let round_tokens = pass_tokens + waiting_tokens;
         let cache_tokens = demand.generated_tokens.min((budget - base) / cache_token);
-        let mut bytes = base + (round_tokens * round_token).max(cache_tokens * cache_token);
+        let mut bytes = base + (waiting_tokens * round_token).max(cache_tokens * cache_token);
         let fitting = parts.iter().take_while(|&&part| {
             let fits = bytes + part <= budget;
             bytes += if fits { part } else { 0 };

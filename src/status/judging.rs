@@ -9,7 +9,7 @@ use crate::config::Thresholds;
 use crate::record::{Logged, State};
 use crate::stats;
 use crate::store::{CheckpointRow, Progress, RunRow, Store};
-use crate::verdict::{self, Point};
+use crate::verdict::{Judge, Point};
 
 /// Paired errors by the ids of their two losses, which never change.
 #[derive(Default)]
@@ -48,12 +48,14 @@ pub fn judge(
         }
     };
     let points: Vec<_> = judged.iter().map(point).collect();
-    let mut paired_error = |a: usize, b: usize| {
-        let [a, b] = [a, b].map(|point| Some(val?.losses[&rows[judged[point]].id].id));
-        let (a, b) = a.zip(b)?;
+    let mut paired_error = |a: u64, b: u64| {
+        let loss_at =
+            |step: u64| Some(val?.losses[&rows[rows.binary_search_by_key(&step, |row| row.step).ok()?].id].id);
+        let (a, b) = loss_at(a).zip(loss_at(b))?;
         *known.0.entry((a, b)).or_insert_with(|| stats::paired_loss_error(&store.units(a).ok()?, &store.units(b).ok()?))
     };
-    let verdicts = verdict::judge(&points, thresholds, train.is_some(), &mut paired_error);
+    let mut judge = Judge::new(*thresholds, train.is_some());
+    let verdicts: Vec<_> = points.iter().map(|&point| judge.next(point, &mut paired_error)).collect();
 
     for (index, row) in rows.iter_mut().enumerate() {
         let finite = |value: Option<f64>| value.filter(|value| !value.is_nan());
@@ -88,6 +90,6 @@ pub fn judge(
     };
     let hidden = run.facts.hides_overfitting.as_deref().filter(|_| !last.state.alerts());
     run.reason = [Some(last.reason.as_str()), source, hidden].into_iter().flatten().collect::<Vec<_>>().join("; ");
-    (run.verdict, run.best_step) = (last.state, last.best.map(|best| points[best].step));
+    (run.verdict, run.best_step) = (last.state, last.best_step);
     Ok(())
 }

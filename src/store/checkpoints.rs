@@ -21,6 +21,12 @@ pub enum Progress {
     Missed,
 }
 
+impl Progress {
+    pub fn name(self) -> &'static str {
+        ["pending", "evaluated", "failed", "missed"][self as usize]
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct CheckpointRow {
     pub id: i64,
@@ -134,7 +140,7 @@ impl Store {
             {
                 if let Some(value) = value {
                     self.execute(
-                        "INSERT OR REPLACE INTO trainer_log VALUES (?, ?, ?, ?)",
+                        "INSERT OR IGNORE INTO trainer_log VALUES (?, ?, ?, ?)",
                         params![checkpoint, row.step as i64, metric, value],
                     )?;
                 }

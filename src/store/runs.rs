@@ -47,8 +47,8 @@ pub struct Conditions {
     pub counted: bool,
     /// The kept copy of the best checkpoint, and that checkpoint's id.
     pub kept: Option<(AnyPath, i64)>,
-    /// The verdict for which `on_verdict` last fired, while the run is still in one of its states.
-    pub acted_on: Option<State>,
+    /// The verdict and checkpoint for which `on_verdict` last fired, while the run is still in one of its states.
+    pub acted_on: Option<(State, i64)>,
 }
 
 #[derive(Clone, Debug)]

@@ -9,4 +9,4 @@ mod tokenizer;
 mod vocabulary;
 pub mod windows;
 
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, tokenizer_files};

@@ -41,6 +41,12 @@ pub fn text_of(document: Document, tokenizer: &Tokenizer) -> Result<Vec<u8>> {
     })
 }
 
+/// What a piece counts towards the budget: its bytes of text. Special tokens have none, yet take time to score.
+fn weight(document: &Document, tokenizer: &Tokenizer) -> Result<u64> {
+    let least = if let Document::Tokens(ids) = document { ids.len() } else { 1 };
+    Ok(text_of(document.clone(), tokenizer)?.len().max(least) as u64)
+}
+
 /// The longest run of pieces, in hash order, that fits the budget. It has at least one.
 struct Lowest {
     budget: u64,
@@ -58,7 +64,7 @@ impl Lowest {
         if hash >= self.ceiling {
             return Ok(());
         }
-        let bytes = text_of(document.clone(), tokenizer)?.len() as u64;
+        let bytes = weight(&document, tokenizer)?;
         self.kept.insert((hash, self.arrivals), (document, bytes));
         self.bytes += bytes;
         while self.bytes > self.budget && self.kept.len() > 1 {
@@ -100,7 +106,7 @@ pub fn freeze(split: &Split, corpus: &Corpus, tokenizer: &Tokenizer, see: &mut d
         for ((shard, offset), hits) in BTreeMap::from_iter(probes) {
             let mut wanted = (hits * budget * PROBED_MULTIPLE).div_ceil(PROBES);
             let mut take = |document: Document| {
-                wanted = wanted.saturating_sub(text_of(document.clone(), tokenizer)?.len().max(1) as u64);
+                wanted = wanted.saturating_sub(weight(&document, tokenizer)?);
                 Ok(offer(document)? && wanted > 0)
             };
             corpus.read_from(&corpus.shards[shard], offset, &mut Sink { piece_bytes, take: &mut take })?;

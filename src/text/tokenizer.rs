@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::chat::Chat;
 use super::vocabulary::{END_OF_TEXT, Vocabulary};
 use crate::fault::{fault, refuse};
-use crate::layout::{Checkpoint, Format};
+use crate::layout::{self, Checkpoint, Format};
 use crate::{files, hub};
 
 /// What a folder may hold, best first.
@@ -45,28 +45,37 @@ fn file_in(place: &Path) -> Option<PathBuf> {
     }
 }
 
+/// The checkpoint's own, else its run's, else `given`, else one in `last_resorts`.
+fn locate(checkpoint: &Checkpoint, given: Option<&Path>, last_resorts: &[PathBuf]) -> Result<Option<PathBuf>> {
+    let search = |places: &[PathBuf]| places.iter().find_map(|place| file_in(place));
+    Ok(match (search(&checkpoint.tokenizer_places), given) {
+        (Some(own), _) => Some(own),
+        (None, Some(given)) if given.exists() => Some(file_in(given).ok_or_else(|| {
+            fault!(Unreadable, "{} holds none of {}; give the tokenizer's folder", given.display(), FILES.join(", "))
+        })?),
+        (None, Some(name)) => file_in(&hub::tokenizer(name)?),
+        (None, None) => search(last_resorts),
+    })
+}
+
+/// The files of the checkpoint's tokenizer, each with the place beside the weights where it would be found.
+pub fn tokenizer_files(checkpoint: &Checkpoint, given: Option<&Path>) -> Vec<(PathBuf, PathBuf)> {
+    let Ok(Some(main)) = locate(checkpoint, given, &[]) else { return Vec::new() };
+    let folder = Path::new(if checkpoint.format == Format::Nanochat { "tokenizer" } else { "" });
+    let belongs = |name: &str| layout::is_tokenizer_file(name) || ["meta.pkl", "token_bytes.pt"].contains(&name);
+    let all = files::children(files::parent(&main)).into_iter().filter(|path| belongs(&files::name(path)));
+    all.map(|path| (folder.join(files::name(&path)), path)).collect()
+}
+
 impl Tokenizer {
-    /// The checkpoint's own, else its run's, else `given`, else one in `last_resorts`. `config` is the model's.
+    /// `config` is the model's.
     pub fn find(
         checkpoint: &Checkpoint,
         config: &Value,
         given: Option<&Path>,
         last_resorts: &[PathBuf],
     ) -> Result<Self> {
-        let search = |places: &[PathBuf]| places.iter().find_map(|place| file_in(place));
-        let path = match (search(&checkpoint.tokenizer_places), given) {
-            (Some(own), _) => Some(own),
-            (None, Some(given)) if given.exists() => Some(file_in(given).ok_or_else(|| {
-                fault!(
-                    Unreadable,
-                    "{} holds none of {}; give the tokenizer's folder",
-                    given.display(),
-                    FILES.join(", ")
-                )
-            })?),
-            (None, Some(name)) => file_in(&hub::tokenizer(name)?),
-            (None, None) => search(last_resorts),
-        };
+        let path = locate(checkpoint, given, last_resorts)?;
         let rows = config["vocab_size"].as_u64().unwrap_or(0);
         let is_nanogpt = checkpoint.format == Format::NanoGpt;
         let path = path.filter(|path| !(is_nanogpt && GPT2_ROWS.contains(&rows) && path.ends_with("meta.pkl")));

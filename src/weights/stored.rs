@@ -117,9 +117,9 @@ impl Stored {
 
     /// The first axis in ranges that are cheap to read, each a multiple of `unit` rows but the last.
     pub fn row_blocks(&self, unit: usize) -> Vec<Range<usize>> {
-        let rows = self.rows();
+        let rows = if self.elements() == 0 { 0 } else { self.rows() };
         let in_order = self.chunks.iter().all(|chunk| chunk.strides == row_major(&chunk.shape));
-        let per_block = if in_order { BLOCK_BYTES * rows / self.bytes().max(1) } else { rows };
+        let per_block = if in_order { BLOCK_BYTES / (self.bytes() / rows.max(1)).max(1) } else { rows };
         let step = per_block.max(1).next_multiple_of(unit);
         (0..rows).step_by(step).map(|start| start..rows.min(start + step)).collect()
     }

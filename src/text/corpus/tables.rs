@@ -97,12 +97,8 @@ fn read_array(source: impl Read, rows: &mut Rows) -> Result<bool> {
 
 pub(super) fn read_delimited(source: impl BufRead, rows: &mut Rows) -> Result<bool> {
     let mut source = with_full_buffer(source)?;
-    // Spreadsheets in much of the world write semicolons.
     let header = source.fill_buf()?.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-    let delimiter = [b';', b'\t', b',']
-        .into_iter()
-        .filter(|delimiter| header.contains(delimiter))
-        .max_by_key(|delimiter| memchr::memchr_iter(*delimiter, header).count());
+    let delimiter = files::delimiter(header);
     let damaged = |error: csv::Error| {
         fault!(
             Corrupt,

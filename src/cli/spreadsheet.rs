@@ -1,0 +1,59 @@
+//! Runs as CSV: one row a checkpoint, and a group of columns for each set.
+
+use anyhow::Result;
+
+use crate::escape::cell;
+use crate::record::Figures;
+use crate::status::{Checkpoint, Run};
+
+type Field<T> = (&'static str, fn(&T) -> Option<f64>);
+
+const FIGURES: [Field<Figures>; 8] = [
+    ("loss", |figures| Some(figures.loss)),
+    ("loss_margin", |figures| figures.loss_margin),
+    ("perplexity", |figures| Some(figures.perplexity)),
+    ("bpb", |figures| Some(figures.bpb)),
+    ("bpb_margin", |figures| figures.bpb_margin),
+    ("bpc", |figures| Some(figures.bpc)),
+    ("tokens", |figures| Some(figures.tokens as f64)),
+    ("bytes", |figures| Some(figures.bytes as f64)),
+];
+
+const OTHERS: [Field<Checkpoint>; 5] = [
+    ("trainer_train_loss", |one| one.trainer?.train_loss),
+    ("trainer_val_loss", |one| one.trainer?.val_loss),
+    ("repetition", |one| one.sheet?.repetition),
+    ("copied", |one| one.sheet?.copied),
+    ("pass_rate", |one| one.sheet?.pass_rate),
+];
+
+/// An unknown number is an empty cell, and one that is not finite is `NaN` or `inf`.
+pub fn csv(runs: &[Run]) -> Result<String> {
+    let mut sets: Vec<&str> = Vec::new();
+    for set in runs.iter().flat_map(|run| &run.sets) {
+        sets.extend((!sets.contains(&set.name.as_str())).then_some(set.name.as_str()));
+    }
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    let figure_names = sets.iter().flat_map(|set| FIGURES.map(|(name, _)| cell(&format!("{set}_{name}"))));
+    writer.write_record(
+        ["run", "step", "state", "verdict"]
+            .map(String::from)
+            .into_iter()
+            .chain(figure_names)
+            .chain(OTHERS.map(|(name, _)| name.into())),
+    )?;
+    for (run, one) in runs.iter().flat_map(|run| run.checkpoints.iter().map(move |one| (run, one))) {
+        let labels = [
+            cell(&run.summary.name),
+            one.step.to_string(),
+            one.state.name().into(),
+            one.verdict.map_or("", |verdict| verdict.name()).into(),
+        ];
+        let figures = sets.iter().flat_map(|set| FIGURES.map(|(_, field)| one.splits.get(set).and_then(field)));
+        let numbers = figures
+            .chain(OTHERS.map(|(_, field)| field(one)))
+            .map(|value| value.map_or(String::new(), |value| value.to_string()));
+        writer.write_record(labels.into_iter().chain(numbers))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}

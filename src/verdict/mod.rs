@@ -1,0 +1,198 @@
+//! What a run's losses say, checkpoint by checkpoint. `docs/verdict.md` states the rule and measures it.
+
+mod noise;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use crate::config::Thresholds;
+use crate::record::State;
+
+/// A loss that has blown up counts as diverged after this many checkpoints, even while it falls.
+const MAX_SPIKE_LENGTH: usize = 6;
+
+/// The losses at one checkpoint. Unknown ones are absent.
+#[derive(Clone, Copy, Debug)]
+pub struct Point {
+    pub step: u64,
+    pub train: Option<f64>,
+    pub val: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub state: State,
+    /// One sentence, with the numbers.
+    pub reason: String,
+    /// The step with the lowest validation loss so far, among those whose losses are all finite.
+    pub best_step: Option<u64>,
+}
+
+/// The standard error of the difference in validation loss between two steps, where known.
+pub type PairedError<'a> = &'a mut dyn FnMut(u64, u64) -> Option<f64>;
+
+/// Takes a run's points in step order. Each verdict rests on its point and those before it.
+#[derive(Clone)]
+pub struct Judge {
+    thresholds: Thresholds,
+    /// Whether the training loss is measured as the validation loss is, on a fixed sample.
+    rescored_train: bool,
+    /// The points with finite losses and a validation loss, those losses, and the index of the lowest.
+    points: Vec<Point>,
+    vals: Vec<f64>,
+    best: usize,
+    lowest_train: f64,
+    /// How many times in a row the loss has been above its best, well above it, and blown up.
+    streaks: [usize; 3],
+    /// The last verdict that finite losses gave.
+    last: (State, String),
+}
+
+/// `now / then − 1`
+fn change(then: f64, now: f64) -> f64 {
+    if now == then { 0.0 } else { (now - then) / then.abs() }
+}
+
+/// A size of change, as in "0.42%", "3.1%" or "22%".
+fn percent(change: f64) -> String {
+    let size = 100.0 * change.abs();
+    format!("{size:.*}%", usize::from(size < 9.95) + usize::from(size < 0.995))
+}
+
+fn moved(change: f64) -> String {
+    format!("{} {}", if change > 0.0 { "rose" } else { "fell" }, percent(change))
+}
+
+fn meanwhile(train_change: Option<f64>) -> String {
+    train_change.map_or(String::new(), |change| format!(", while training loss {}", moved(change)))
+}
+
+impl Judge {
+    pub fn new(thresholds: Thresholds, rescored_train: bool) -> Self {
+        let (points, vals, last) = (Vec::new(), Vec::new(), (State::Unknown, "there is no validation loss".into()));
+        Self { thresholds, rescored_train, points, vals, best: 0, lowest_train: f64::INFINITY, streaks: [0; 3], last }
+    }
+
+    pub fn next(&mut self, point: Point, paired_error: PairedError) -> Verdict {
+        let not_finite = [("validation", point.val), ("training", point.train)]
+            .into_iter()
+            .find(|(_, loss)| loss.is_some_and(|loss| !loss.is_finite()));
+        let (state, reason) = if let Some((name, _)) = not_finite {
+            let best = self
+                .points
+                .get(self.best)
+                .map_or(String::new(), |best| format!("; the best was at step {}", best.step));
+            (State::Diverged, format!("{name} loss is not finite at step {}{best}", point.step))
+        } else {
+            self.lowest_train = self.lowest_train.min(point.train.unwrap_or(f64::INFINITY));
+            // A point without a validation loss says nothing new.
+            if let Some(val) = point.val {
+                self.points.push(point);
+                self.vals.push(val);
+                self.best = if val < self.vals[self.best] { self.vals.len() - 1 } else { self.best };
+                let noise = noise::level(&self.vals);
+                self.last = self.rise(point, val, noise, paired_error).unwrap_or_else(|| self.trend(point, val, noise));
+            }
+            self.last.clone()
+        };
+        Verdict { state, reason, best_step: self.points.get(self.best).map(|best| best.step) }
+    }
+
+    /// The state of a run that is above its best; none if it is not.
+    fn rise(&mut self, now: Point, val: f64, noise: f64, paired_error: PairedError) -> Option<(State, String)> {
+        let (limits, best, best_val) = (self.thresholds, self.points[self.best], self.vals[self.best]);
+        let rise = change(best_val, val);
+        let counted = if rise >= limits.rise / 2.0
+            && paired_error(now.step, best.step).is_none_or(|error| val - best_val > error)
+        {
+            rise
+        } else {
+            0.0
+        };
+        let train_change = best.train.zip(now.train).map(|(then, now)| change(then, now));
+        let train_blew_up = now.train.is_some_and(|train| train > 1.5 * self.lowest_train)
+            && train_change.is_some_and(|change| change > 0.0);
+        for (streak, holds) in self.streaks.iter_mut().zip([
+            counted > limits.rise,
+            counted > limits.val_rising,
+            counted > limits.diverged && train_blew_up,
+        ]) {
+            *streak = if holds { *streak + 1 } else { 0 };
+        }
+        let [above, high, blown] = self.streaks;
+
+        let stands_out = above > 0 && noise::rise_stands_out(&self.vals, self.best, noise);
+        let train_fell = train_change.is_some_and(|change| change < -limits.train_fall);
+        // A state holds until the rise is under half of what began it. One noisy loss does not end an alert.
+        let holds = |state: State, threshold: f64| self.last.0 == state && rise >= threshold / 2.0;
+        let state = if blown >= MAX_SPIKE_LENGTH
+            || blown >= 2 && !noise::has_eased(&self.vals, self.best, 1)
+            || holds(State::Diverged, limits.diverged)
+        {
+            State::Diverged
+        } else if stands_out && train_fell && (above >= 2 || counted > limits.sharp_rise)
+            || holds(State::Overfitting, limits.rise)
+        {
+            State::Overfitting
+        } else if stands_out && high >= 3 && !noise::is_recovering(&self.vals, self.best)
+            || holds(State::ValRising, limits.val_rising)
+        {
+            State::ValRising
+        } else if stands_out || holds(State::AboveBest, limits.rise.max(4.0 * noise)) {
+            State::AboveBest
+        } else {
+            return None;
+        };
+        Some((
+            state,
+            format!(
+                "validation loss is {} above its best at step {}{}",
+                percent(rise),
+                best.step,
+                meanwhile(train_change)
+            ),
+        ))
+    }
+
+    /// The state of a run that is at or near its best, from the last fifth of its steps and at least three points.
+    fn trend(&self, now: Point, val: f64, noise: f64) -> (State, String) {
+        let (count, limits) = (self.points.len(), self.thresholds);
+        if count < 3 {
+            return (
+                State::TooEarly,
+                format!("validation loss is {val:.4} after {count} of the 3 checkpoints that a trend needs"),
+            );
+        }
+        let lately = now.step - (now.step - self.points[0].step) / 5;
+        let from = self.points.partition_point(|point| point.step < lately).min(count - 3);
+        let then = self.points[from];
+        // With many points, each end is an average of some.
+        let ends = (count - from).div_ceil(4);
+        let moved_by = |loss: fn(&Point) -> Option<f64>| {
+            let sum = |points: &[Point]| points.iter().map(loss).sum::<Option<f64>>();
+            Some(change(sum(&self.points[from..from + ends])?, sum(&self.points[count - ends..])?))
+        };
+        let (val_change, train_change) =
+            (moved_by(|point| point.val).unwrap_or_default(), moved_by(|point| point.train));
+        // A flat state is left only by twice the change that would have prevented it.
+        let slack = if matches!(self.last.0, State::Plateau | State::GapWidening) { 2.0 } else { 1.0 };
+        let flat = slack * limits.flat.max(2.0 * noise / (ends as f64).sqrt());
+        let train_fall = limits.train_fall / if self.last.0 == State::GapWidening { 2.0 } else { 1.0 };
+
+        let state = if val_change <= -flat {
+            State::Improving
+        } else if self.rescored_train && train_change.is_some_and(|change| change < -train_fall) {
+            State::GapWidening
+        } else {
+            State::Plateau
+        };
+        (
+            state,
+            format!(
+                "validation loss {} since step {}, to {val:.4}{}",
+                moved(val_change),
+                then.step,
+                meanwhile(train_change)
+            ),
+        )
+    }
+}
