@@ -1,8 +1,8 @@
 """Fine-tunes distilgpt2 on a few pages of text until it overfits. It knows nothing of stepwatch.
 
-    pip install torch transformers accelerate
-    python examples/finetune.py shakespeare.txt work
-    stepwatch watch work/out --train work/train.txt --val work/val.txt --context 128
+pip install torch transformers accelerate
+python examples/finetune.py shakespeare.txt work
+stepwatch watch work/out --train work/train.txt --val work/val.txt --context 128
 """
 
 import argparse

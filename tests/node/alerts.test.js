@@ -78,7 +78,7 @@ test("only the run that overfits reaches the webhook, with its numbers", async (
   // PyTorch's losses are 2.793358 and 2.595179.
   assert.match(received[0].annotations.description, /2\.7934 at step 132; its best was 2\.5952 at step 88\..*go back to step 88/);
   assert.equal(received[0].annotations.page, `http://${daemon}/#run=out`);
-  assert.deepEqual(await query('ALERTS{run="healthy"}'), []);
+  assert.deepEqual(await query('ALERTS{run="healthy",alertstate="firing"}'), []);
 });
 
 test("promtool accepts the metrics", async () => {

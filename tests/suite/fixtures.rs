@@ -22,7 +22,7 @@ pub fn token_losses(
     device: DeviceChoice,
 ) -> (Vec<u32>, Vec<f32>) {
     let settings = Settings::new(section).unwrap();
-    let subject = Subject::open(checkpoint, &settings, false).unwrap();
+    let subject = Subject::open(checkpoint, checkpoint, &settings, false).unwrap();
     let encoded =
         Encoded::new(&Document::Text(text.into()), &subject.tokenizer(&settings).unwrap(), Turns::All).unwrap();
     let (spec, chosen) = (subject.spec().unwrap(), device::choose(device, false, 0).unwrap());
@@ -121,6 +121,10 @@ fixtures! {
     nanogpt_compiled_with_biases: "nanogpt-char-compiled-bias",
     nanochat: "nanochat-head",
     first_nanochat: "nanochat-2025-10",
+    nanochat_with_windows: "nanochat-2026-01-11",
+    nanochat_with_value_embeddings: "nanochat-2026-01-18",
+    nanochat_with_bigrams: "nanochat-2026-01-27",
+    nanochat_with_narrow_gates: "nanochat-2026-03-09",
     mistral: "hf-mistral",
     gpt_neox: "hf-gpt-neox",
     gemma3: "hf-gemma3",

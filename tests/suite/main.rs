@@ -1,7 +1,16 @@
 //! Tests of the real binary and of the forward pass. Those marked `ignore` need outside parts, which `.ci/run` installs.
 
+mod chat;
 mod commands;
+mod data;
+mod decisions;
+mod faults;
 mod fixtures;
+mod hostile;
+mod models;
+mod processes;
 mod service;
+mod slurm;
+mod storage;
 mod support;
 mod watching;

@@ -333,3 +333,50 @@ pub fn edit_tensors(
     });
     fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
 }
+
+/// Runs a script of `tests/python`, and returns the JSON on each line that it prints.
+pub fn python(script: &str, arguments: &[&OsStr]) -> Vec<Value> {
+    let mut command = Command::new("python");
+    command.args(["-B", "-W", "ignore"]).arg(repo("tests/python").join(script)).args(arguments);
+    Finished::of(&mut command).ok().stdout.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+}
+
+/// Every name below a folder, with its size and its time of last change.
+pub fn snapshot(path: &Path) -> Vec<(PathBuf, u64, std::time::SystemTime)> {
+    let about = path.symlink_metadata().unwrap();
+    let below = if about.is_dir() { stepwatch::files::children(path) } else { Vec::new() };
+    [(path.to_owned(), about.len(), about.modified().unwrap())]
+        .into_iter()
+        .chain(below.iter().flat_map(|child| snapshot(child)))
+        .collect()
+}
+
+impl Scene {
+    /// What must hold after any fault, once the test has stopped writing to `out`: each of these steps gets exactly one
+    /// result, PyTorch's for the example's checkpoint beside it; `earlier` other results are still stored; `out` is untouched.
+    #[track_caller]
+    pub fn assert_settles(&self, steps: &[(u64, u64)], earlier: usize) {
+        let before = snapshot(&self.path("out"));
+        let is_right = |run: &Value, (step, from): (u64, u64)| {
+            at(run, step)["splits"]["val"]["loss"]
+                .as_f64()
+                .is_some_and(|loss| (loss - expected(from, "val_loss")).abs() < 1e-4)
+        };
+        let run = wait_for(&format!("the results {steps:?}"), || {
+            Some(self.status()).filter(|run| steps.iter().all(|&pair| is_right(run, pair)) && run["backlog"] == 0)
+        });
+        assert_eq!(
+            (self.count("curve"), self.count("losses")),
+            (steps.len() as i64, (steps.len() + earlier) as i64),
+            "{run}"
+        );
+        assert_eq!(
+            self.database().query_row("PRAGMA integrity_check", [], |row| row.get::<_, String>(0)).unwrap(),
+            "ok"
+        );
+        assert_eq!(snapshot(&self.path("out")), before);
+    }
+}
+
+/// The flags of a daemon that scores `out` and generates nothing.
+pub const SCORING: &str = "out --val val.jsonl --prompts none --threads 1";
