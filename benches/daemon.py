@@ -1,0 +1,237 @@
+"""Measures the daemon itself: a soak with rotation, answers at scale, its idle cost, and its effect on a trainer."""
+
+import argparse
+import json
+import os
+import shutil
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+EXAMPLE = Path(__file__).parents[1] / "examples/overfit"
+RUNS = 20
+
+# Multiplies on one core for a fixed time, and prints how many it managed.
+TRAINER = """
+import os, sys, time, torch
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); torch.set_num_threads(1)
+model, batch, steps, end = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(8)]), torch.randn(256, 1024), 0, time.time() + 12
+while time.time() < end: model(batch).sum().backward(); steps += 1
+print(steps / (time.time() - end + 12))
+"""
+
+
+@dataclass
+class Daemon:
+    process: subprocess.Popen[bytes]
+    address: str
+
+    def get(self, path: str) -> str:
+        return str(urllib.request.urlopen(self.address + path).read().decode())
+
+    def total(self, metric: str) -> float:
+        return sum(
+            float(line.split()[-1])
+            for line in self.get("metrics").splitlines()
+            if line.startswith(f"stepwatch_{metric}{{")
+        )
+
+    def megabytes(self) -> float:
+        return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+    def cpu_seconds(self) -> float:
+        return (
+            sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{self.process.pid}/task").glob("*/schedstat"))
+            / 1e9
+        )
+
+
+@contextmanager
+def watching(binary: str, folder: Path, config: dict[str, Any]) -> Iterator[Daemon]:
+    (folder / "watch.yaml").write_text(json.dumps({"listen": "127.0.0.1:0", "state": "state"} | config, default=str))
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen([binary, "watch", "--config", folder / "watch.yaml"], stderr=log) as process,
+    ):
+        try:
+            wait(lambda: "http://" in (folder / "log").read_text())
+            yield Daemon(process, "http://" + (folder / "log").read_text().split("http://")[1].split()[0])
+        finally:
+            process.terminate()
+
+
+def wait(condition: Callable[[], Any], interval: float = 0.01) -> float:
+    start = time.time()
+    while not condition():
+        assert time.time() < start + 600
+        time.sleep(interval)
+    return time.time() - start
+
+
+def save(run: Path, step: int) -> None:
+    """One of the example's checkpoints, under another step."""
+    folder = shutil.copytree(
+        EXAMPLE / f"run/checkpoint-{22 * (1 + step % 10)}",
+        run / f"checkpoint-{step}",
+        copy_function=shutil.copyfile,
+        ignore=lambda *_: ["trainer_state.json"],
+    )
+    (folder / "trainer_state.json").write_text(
+        json.dumps({"global_step": step, "log_history": [{"step": step, "loss": 1 / step}]})
+    )
+
+
+def soak(binary: str, folder: Path) -> None:
+    """Each round saves one checkpoint in each run, deletes the third last, and scrapes until all are scored."""
+    config = {
+        "dir": "runs/*",
+        "val": EXAMPLE / "val.jsonl",
+        "sample_bytes": 2048,
+        "prompts": EXAMPLE / "prompts.yaml",
+        "max_new_tokens": 4,
+    }
+    print("| checkpoints | memory | open files | series | ms a checkpoint |\n|--:|--:|--:|--:|--:|")
+    with watching(binary, folder, config | {"workers": 2, "threads": 1, "device": "cpu"}) as daemon:
+        start = time.time()
+        for step in range(1, 251):
+            for run in (folder / f"runs/{number}" for number in range(RUNS)):
+                save(run, step)
+                shutil.rmtree(run / f"checkpoint-{step - 2}", ignore_errors=True)
+            wait(lambda wanted=step * RUNS: daemon.total("evaluations_total") >= wanted, 0.25)  # type: ignore[misc]
+            if step % 50 == 0:
+                series = sum(not line.startswith("#") for line in daemon.get("metrics").splitlines())
+                files, each = (
+                    len(os.listdir(f"/proc/{daemon.process.pid}/fd")),
+                    1000 * (time.time() - start) / (50 * RUNS),
+                )
+                print(f"| {step * RUNS} | {daemon.megabytes():.0f} MB | {files} | {series} | {each:.0f} |", flush=True)
+                start = time.time()
+        print(
+            "\nFailed attempts:",
+            daemon.total("evaluation_failures_total"),
+            "never scored:",
+            daemon.total("checkpoints_skipped_total"),
+        )
+
+
+def multiply(database: Path) -> None:
+    """Copies the rows of each run's one checkpoint into 1,000, and the generations for the first run."""
+    with sqlite3.connect(database) as connection:
+        connection.execute(
+            "CREATE TEMP TABLE copies AS WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < 999) SELECT i FROM n"
+        )
+        shifted = {
+            "checkpoints": "id step",
+            "losses": "id checkpoint_id",
+            "unit_nats": "loss_id",
+            "generations": "checkpoint_id",
+            "trainer_log": "checkpoint_id step",
+        }
+        for table, keys in shifted.items():
+            names = [row[1] for row in connection.execute(f"PRAGMA table_info({table})")]
+            values = [f"{name} + 1000 * i" if name in keys.split() else name for name in names]
+            only = (
+                "WHERE checkpoint_id IN (SELECT id FROM checkpoints WHERE run_id = 1)" if table == "generations" else ""
+            )
+            connection.execute(f"INSERT INTO {table} SELECT {', '.join(values)} FROM {table}, copies {only}")
+
+
+def scale(binary: str, folder: Path) -> None:
+    (folder / "prompts.txt").write_text("".join(f"On Monday, Mina counted {number}\n" for number in range(100)))
+    config = {"dir": "runs/*", "val": EXAMPLE / "val.jsonl", "train": EXAMPLE / "train.jsonl", "prompts": "prompts.txt"}
+    for number in range(RUNS):
+        save(folder / f"runs/{number}", 1)
+    with watching(binary, folder, config) as daemon:
+        wait(lambda: daemon.total("evaluations_total") == RUNS, 0.2)
+    multiply(folder / "state/stepwatch.db")
+    with watching(binary, folder, config) as daemon:
+        time.sleep(3)
+        commands = [["status"], ["status", "--json"], ["status", "0"], ["samples", "0"], ["compare", "0", "1"]]
+        timed: dict[str, Callable[[], Any]] = {
+            **{
+                " ".join(words): lambda words=words: subprocess.check_output(
+                    [binary, *words, "--state", folder / "state"]
+                )
+                for words in commands
+            },  # type: ignore[misc]
+            **{
+                f"/{path}": lambda path=path: daemon.get(path)
+                for path in ["metrics", "", "api/runs", "api/run?name=0", "api/generations?name=0&checkpoint=1001"]
+            },  # type: ignore[misc]
+        }
+        for name, ask in timed.items():
+            print(f"| `{name}` | {1000 * statistics.median(wait(ask) for _ in range(9)):.0f} ms |")
+        print(f"Memory: {daemon.megabytes():.0f} MB")
+
+
+def idle(binary: str, folder: Path) -> None:
+    with watching(binary, folder, {"dir": "out", "val": EXAMPLE / "val.jsonl"}) as daemon:
+        delays = []
+        for step in range(1, 11):
+            save(folder / "out", step)
+            delays.append(
+                wait(
+                    lambda: any(
+                        path.read_text() for path in Path(f"/proc/{daemon.process.pid}/task").glob("*/children")
+                    ),
+                    0.005,
+                )
+            )
+            wait(lambda wanted=step: daemon.total("evaluations_total") == wanted, 0.1)  # type: ignore[misc]
+        time.sleep(2)
+        before = daemon.cpu_seconds()
+        time.sleep(30)
+        print(f"Complete to started: {statistics.median(delays):.2f} s, at worst {max(delays):.2f} s")
+        print(f"Idle: {daemon.megabytes():.1f} MB and {(daemon.cpu_seconds() - before) / 30:.3%} of a core")
+
+
+def trainer(binary: str, folder: Path, model: Path) -> None:
+    """Alone and beside a daemon that always has a checkpoint of `model` to score, in turn."""
+
+    def pace() -> float:
+        return float(subprocess.check_output([sys.executable, "-c", TRAINER]))
+
+    alone, beside, scored = [], [], 0.0
+    for step in range(30):
+        shutil.copytree(
+            model,
+            folder / f"out/checkpoint-{step}",
+            copy_function=lambda source, target: os.symlink(Path(source).resolve(), target),
+        )
+    for _ in range(3):
+        alone.append(pace())
+        with watching(
+            binary, folder, {"dir": "out", "val": EXAMPLE / "train.jsonl", "max_new_tokens": 16, "keep_best": False}
+        ) as daemon:
+            beside.append(pace())
+            scored += daemon.total("evaluations_total")
+    print("Steps a second alone:", *(f"{one:.2f}" for one in alone), "and beside:", *(f"{one:.2f}" for one in beside))
+    print(f"Slowed by {1 - sum(beside) / sum(alone):.1%} while {scored:.0f} checkpoints were scored")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["soak", "scale", "idle", "trainer"])
+    parser.add_argument("--stepwatch", default="stepwatch")
+    parser.add_argument(
+        "--model", type=Path, default=Path("target/bench/gpt2/hf"), help="what is scored beside the trainer"
+    )
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if options.what == "trainer":
+            trainer(options.stepwatch, Path(folder), options.model)
+        else:
+            {"soak": soak, "scale": scale, "idle": idle}[options.what](options.stepwatch, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
