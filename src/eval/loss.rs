@@ -17,6 +17,8 @@ use crate::text::windows::{Encoded, Window, measure};
 /// Raise it when a change to scoring would move a loss.
 const SCORING_VERSION: u32 = 1;
 
+const FEW_DOCUMENTS: usize = 8;
+
 /// The sample of each of the job's splits, frozen now if it was not before. The training data is read once,
 /// both for its own sample and to look for the validation documents in it.
 pub fn samples(job: &Job, tokenizer: &Tokenizer, emit: &dyn Fn(Event), progress: Progress) -> Result<Vec<Sample>> {
@@ -77,8 +79,8 @@ impl Prepared {
             let encoded =
                 Encoded::new(content, tokenizer, settings.turns).with_context(|| split.path.display().to_string())?;
             let own = encoded.windows(context);
-            // Margins need several units, so a long document, or the only one, gives one for each window.
-            let by_window = encoded.bytes > PIECE_BYTES as u64 || sample.documents.len() == 1;
+            // Margins need several units, so a long document, or one of only a few, gives one for each window.
+            let by_window = encoded.bytes > PIECE_BYTES as u64 || sample.documents.len() < FEW_DOCUMENTS;
             let mut left = (encoded.bytes, encoded.characters);
             let groups: Vec<_> = own.chunks(if by_window { 1 } else { own.len().max(1) }).collect();
             for (index, group) in groups.iter().enumerate() {

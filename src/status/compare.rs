@@ -229,8 +229,9 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
     moved.sort_by(|x, y| (x.nats / x.bytes as f64).total_cmp(&(y.nats / y.bytes as f64)));
     let mut comparison = Comparison {
         method: format!(
-            "Paired by {}, on {documents} documents ({bytes} bytes) of {split}.{}",
+            "Paired by {}, on {documents} document{} ({bytes} bytes) of {split}.{}",
             if changes.len() > documents { "window" } else { "document" },
+if documents == 1 { "" } else { "s" },
             if contexts_differ { " The context lengths differ, which favours the longer." } else { "" }
         ),
         most_worse: moved.iter().rev().take(MOVERS).filter(|unit| unit.nats > 0.0).map(mover).collect(),

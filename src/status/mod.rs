@@ -139,7 +139,7 @@ impl Run {
             (&run.conditions, rows.iter().map(|row| Checkpoint::new(row, curves)).collect::<Vec<_>>());
         let mut notes = conditions.waiting.iter().map(|why| format!("Waiting: {why}.")).collect::<Vec<_>>();
         notes.extend(
-            [&conditions.pace_note, &conditions.keep_note]
+            [conditions.pace_note.as_ref().filter(|_| rows.iter().any(|row| row.state == Progress::Pending)), conditions.keep_note.as_ref()]
                 .into_iter()
                 .flatten()
                 .chain(&conditions.data_notes)

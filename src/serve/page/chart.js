@@ -29,7 +29,7 @@ function stepAxis(series, width) {
   const [first, last] = extent(series.flatMap((line) => line.dots.map((dot) => dot.step)));
   const [low, high] = first === last ? [Math.max(0, first - 1), last + 1] : [first, last];
   const at = (/** @type {number} */ step) => EDGE.left + 8 + ((step - low) / (high - low)) * (width - EDGE.left - EDGE.right - 16);
-  return { at, ticks: roundValues(low, high, Math.max(2, width / 110), 1) };
+  return { at, ticks: roundValues(low, high, Math.max(5, width / 110), 1) };
 }
 
 /** Fitted to our own curves, and logarithmic where they span far. @type {(series: Series[], height: number, metric: Metric) => Axis} */
@@ -43,7 +43,7 @@ function valueAxis(series, height, metric) {
   const room = 0.06 * (to - from) || 0.5;
   const [low, high] = [logarithmic ? from - room : Math.max(0, from - room), to + room];
   const at = (/** @type {number} */ value) => EDGE.top + ((high - scale(value)) / (high - low)) * (height - EDGE.top - EDGE.bottom);
-  if (!logarithmic) return { at, ticks: roundValues(low, high, 6, 0) };
+  if (!logarithmic) return { at, ticks: roundValues(low, high, 8, 0) };
   const decades = roundValues(Math.floor(low), Math.ceil(high), 7, 1);
   const ticks = decades.flatMap((power) => (high - low > 3 ? [1] : [1, 2, 5]).map((times) => times * 10 ** power));
   return { at, ticks: ticks.filter((tick) => scale(tick) >= low && scale(tick) <= high) };

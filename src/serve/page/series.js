@@ -74,7 +74,7 @@ export function samplesOf(run) {
     const latest = run.checkpoints.findLast((checkpoint) => figuresOf(checkpoint, set.name));
     const figures = latest && figuresOf(latest, set.name);
     if (!figures) return [];
-    const size = `${whole(figures.documents)} documents, ${whole(figures.tokens)} tokens, ${whole(figures.bytes)} bytes`;
+    const size = `${whole(figures.documents)} document${figures.documents === 1 ? "" : "s"}, ${whole(figures.tokens)} tokens, ${whole(figures.bytes)} bytes`;
     return [`${set.name}: ${size} of ${set.path.split("/").pop()}; context ${set.context}; ${latest.precision} on ${latest.device}`];
   });
 }
