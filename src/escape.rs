@@ -26,3 +26,8 @@ pub fn cell(text: &str) -> String {
     let text = printable(text);
     if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
+
+/// At most the first `length` characters, with a mark if there were more.
+pub fn excerpt(text: &str, length: usize) -> String {
+    text.char_indices().nth(length).map_or(text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+}

@@ -102,14 +102,18 @@ pub fn canonical(path: &Path) -> PathBuf {
 }
 
 /// Writes a file so that readers see all of it or none of it.
-pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
     let write = || {
         let mode = std::os::unix::fs::PermissionsExt::from_mode(0o666);
         let mut draft = tempfile::Builder::new().permissions(mode).tempfile_in(parent(&std::path::absolute(path)?))?;
-        std::io::Write::write_all(&mut draft, bytes)?;
-        draft.persist(path).map(drop).map_err(|failed| failed.error)
+        fill(draft.as_file_mut())?;
+        anyhow::Ok(draft.persist(path).map(drop).map_err(|failed| failed.error)?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    write_with(path, |file| Ok(std::io::Write::write_all(file, bytes)?))
 }
 
 /// What separates the cells of a table with this first line. Spreadsheets in much of the world write semicolons.

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::task::Definition;
 use crate::config::{Settings, Split};
 use crate::fault::Fault;
-use crate::record::{AnyPath, Continuation, Prompt, Sample, Scored};
+use crate::record::{AnyPath, Baseline, Continuation, Outcome, Prompt, Sample, Scored, TaskResult, TextScore};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
@@ -23,6 +24,47 @@ pub struct Job {
     /// Searched for copied spans and for validation documents.
     pub train: Option<Split>,
     pub sheet: Option<Sheet>,
+    pub tasks: Vec<TaskOrder>,
+    /// What a worker that was stopped had done of one of them.
+    pub begun: Option<Begun>,
+    pub texts: Option<Texts>,
+}
+
+/// A task with its files found and its settings decided.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskOrder {
+    pub name: String,
+    /// Changes when anything does that bears on the result.
+    pub key: String,
+    pub definition: Definition,
+    pub data: Vec<AnyPath>,
+    /// Empty if the shots come from `data`.
+    pub shot_data: Vec<AnyPath>,
+    /// The one group to score.
+    pub group: Option<String>,
+    pub shots: usize,
+    pub limit: Option<usize>,
+    pub baseline: Option<Baseline>,
+    /// `watch` scores it on every so many checkpoints.
+    pub every: usize,
+}
+
+/// The outcomes of a task's items from `first` on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Begun {
+    pub protocol: String,
+    pub first: usize,
+    pub outcomes: Vec<Outcome>,
+}
+
+/// Corpora to score document by document.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Texts {
+    pub paths: Vec<AnyPath>,
+    /// Whether each line of plain text is a document.
+    pub lines: bool,
+    /// The share of tokens that Min-K% takes, if that is wanted.
+    pub min_k: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +113,11 @@ pub enum Event {
     Losses(Vec<Scored>),
     /// The whole sheet, with a continuation for each prompt that was run now.
     Generations(Vec<(Prompt, Option<Continuation>)>),
+    /// The next outcomes of the task at hand.
+    Outcomes(Begun),
+    Task(TaskResult),
+    /// The next documents of the corpus with this index.
+    Texts(usize, Vec<TextScore>),
     Failed(Fault),
     Done,
 }
@@ -95,6 +142,8 @@ pub struct Setup {
     /// Tokens to score in each split, and prompts to run.
     pub tokens: Vec<(String, usize)>,
     pub prompts: usize,
+    /// Each task's name, items and shots.
+    pub tasks: Vec<(String, usize, usize)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -6,13 +6,12 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::options::EvalOptions;
-use super::terminal::{Output, show_progress};
-use crate::config::{Settings, WatchConfig};
-use crate::daemon::Orders;
-use crate::daemon::process::run_job;
+use super::terminal::Output;
+use crate::config::WatchConfig;
+use crate::daemon::{Orders, Wanted};
 use crate::escape::printable;
 use crate::fault::{Fault, refuse};
-use crate::job::{Event, Purpose, Setup};
+use crate::job::{Event, Job, Purpose, Setup};
 use crate::layout::{self, Checkpoint};
 use crate::record::TRAIN;
 
@@ -54,18 +53,12 @@ struct Set {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let orders = Orders::new(WatchConfig::load(args.config.as_deref(), &args.options.section(args.run_dir)?)?)?;
-    let examine = |(dir, settings): (&Path, &Settings)| {
+    let examine = |(dir, wanted): &(PathBuf, &Wanted)| {
         let mut findings = Findings { path: dir.display().to_string(), ..Findings::default() };
-        findings.error = examine(dir, settings, &mut findings).err().map(|error| Fault::of(&error).message);
+        findings.error = examine(dir, wanted, &mut findings).err().map(|error| Fault::of(&error).message);
         findings
     };
-    let runs: Vec<_> = orders
-        .matches(&|_| false)
-        .0
-        .iter()
-        .map(|(dir, wanted)| (&**dir, &wanted.config.settings))
-        .map(examine)
-        .collect();
+    let runs: Vec<_> = orders.matches(&|_| false).0.iter().map(examine).collect();
     output.print(&serde_json::json!({"runs": runs}), || runs.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
     match runs.iter().find_map(|run| run.error.as_ref()) {
         Some(error) => refuse!(Other, "{error}"),
@@ -73,7 +66,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     }
 }
 
-fn examine(dir: &Path, settings: &Settings, findings: &mut Findings) -> Result<()> {
+fn examine(dir: &Path, wanted: &Wanted, findings: &mut Findings) -> Result<()> {
     let candidates = layout::candidates(dir);
     findings.checkpoints = candidates.len();
     let mut inspected = candidates
@@ -91,7 +84,8 @@ fn examine(dir: &Path, settings: &Settings, findings: &mut Findings) -> Result<(
     let checkpoint = newest.or_else(|error| inspected.find_map(Result::ok).ok_or(error))?;
     (findings.latest, findings.step, findings.format) =
         (Some(checkpoint.path.display().to_string()), checkpoint.step, Some(checkpoint.format.describe()));
-    let job = super::eval::job(&checkpoint, settings, Purpose::Check)?;
+    let job =
+        Job { tasks: wanted.tasks.clone(), ..super::eval::job(&checkpoint, &wanted.config.settings, Purpose::Check)? };
     let splits: Vec<_> = job.splits.iter().map(|(split, _)| split.clone()).collect();
     findings.sets =
         splits.iter().map(|split| Set { name: split.name.clone(), path: split.path.display().to_string() }).collect();
@@ -121,18 +115,20 @@ fn examine(dir: &Path, settings: &Settings, findings: &mut Findings) -> Result<(
         ));
     }
     warnings.extend(checkpoint.facts.hides_overfitting.iter().map(|why| format!("Overfitting will not show: {why}.")));
-    run_job(job, &mut |event| match event {
-        Event::Progress { stage, done, total } => show_progress(Some((stage, done, total))),
-        Event::Frozen { sample_key, sample } => {
-            let name = splits.iter().find(|split| split.sample_key == sample_key).map_or("", |split| &split.name);
-            warnings.extend(crate::status::overlap_note(
-                name,
-                sample.in_training.map(|count| count as u64),
-                sample.documents.len() as u64,
-            ));
+    super::eval::follow(job, |event| {
+        match event {
+            Event::Frozen { sample_key, sample } => {
+                let name = splits.iter().find(|split| split.sample_key == sample_key).map_or("", |split| &split.name);
+                warnings.extend(crate::status::overlap_note(
+                    name,
+                    sample.in_training.map(|count| count as u64),
+                    sample.documents.len() as u64,
+                ));
+            }
+            Event::Ready(setup) => findings.setup = Some(setup),
+            _ => {}
         }
-        Event::Ready(setup) => findings.setup = Some(setup),
-        _ => {}
+        Ok(())
     })
 }
 
@@ -152,6 +148,9 @@ fn describe(findings: &Findings) -> String {
             add(&set.name, format!("{tokens} tokens of {}, in windows of {}", set.path, setup.context));
         }
         add("prompts", setup.prompts.to_string());
+        for (task, items, shots) in &setup.tasks {
+            add("task", format!("{task}: {items} items with {shots} shots, in the time that is left over"));
+        }
         add("device", format!("{} in {}, since {}", setup.device_name(), setup.precision, setup.device_reason));
         if let Some((seconds, bytes)) = setup.estimated_seconds.zip(setup.memory_bytes) {
             let streamed = if setup.streamed { ", reading a layer at a time" } else { "" };

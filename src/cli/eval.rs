@@ -1,6 +1,6 @@
 //! `stepwatch eval`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -8,20 +8,23 @@ use serde::Serialize;
 use super::options::EvalOptions;
 use super::table;
 use super::terminal::{self, Output, show_progress};
-use crate::config::Settings;
+use crate::config::{NO_PROMPTS, Settings, TaskSettings};
 use crate::daemon::process::run_job;
 use crate::escape::printable;
 use crate::job::{Event, Job, Purpose, Setup};
 use crate::layout::{self, Checkpoint, Stamp};
-use crate::record::{AnyPath, Continuation, Figures, Logged, TRAIN};
+use crate::record::{AnyPath, Continuation, Figures, Logged, Outcome, Question, TRAIN, TaskFigures};
 use crate::stats;
 use crate::status::{self, Named};
-use crate::text::sheet;
+use crate::text::{sheet, task};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A checkpoint, or a run's folder for its latest
     checkpoint: PathBuf,
+    /// Also list every item of each task
+    #[arg(long, requires = "task", help_heading = "Tasks")]
+    items: bool,
     #[command(flatten)]
     options: EvalOptions,
 }
@@ -40,7 +43,18 @@ struct Document {
     #[serde(skip_serializing_if = "Option::is_none")]
     trainer: Option<Logged>,
     samples: Vec<Sample>,
+    tasks: Named<TaskFigures>,
+    #[serde(skip_serializing_if = "Named::is_empty")]
+    items: Named<Vec<Item>>,
     notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Item {
+    #[serde(flatten)]
+    question: Question,
+    #[serde(flatten)]
+    outcome: Outcome,
 }
 
 #[derive(Serialize)]
@@ -65,24 +79,49 @@ pub fn job(checkpoint: &Checkpoint, settings: &Settings, purpose: Purpose) -> Re
         train: splits.iter().find(|split| split.name == TRAIN).cloned(),
         splits: splits.into_iter().map(|split| (split, None)).collect(),
         sheet: sheet::wanted(settings)?,
+        tasks: Vec::new(),
+        begun: None,
+        texts: None,
     })
 }
 
+/// Runs a job to its end, showing its progress.
+pub fn follow(job: Job, mut take: impl FnMut(Event) -> Result<()>) -> Result<()> {
+    run_job(job, &mut |event| match event {
+        Event::Progress { stage, done, total } => {
+            show_progress(Some((stage, done, total)));
+            Ok(())
+        }
+        event => take(event),
+    })
+}
+
+/// The checkpoint at this path, or the latest of the run there.
+pub fn checkpoint(path: &Path) -> Result<Checkpoint> {
+    Checkpoint::inspect(&layout::latest(&std::path::absolute(path)?))
+}
+
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let settings = Settings::new(&args.options.section(None)?)?;
-    let checkpoint = Checkpoint::inspect(&layout::latest(&std::path::absolute(args.checkpoint)?))?;
-    let job = job(&checkpoint, &settings, Purpose::Eval)?;
+    let mut section = args.options.section(None)?;
+    // With tasks, the sheet runs only if one is named.
+    section.prompts = section.prompts.or(section.tasks.as_ref().map(|_| AnyPath(NO_PROMPTS.into())));
+    let (settings, checkpoint) = (Settings::new(&section)?, checkpoint(&args.checkpoint)?);
+    let tasks = task::orders(&TaskSettings::new(&section, None)?, &settings)?;
+    let (job, mut results) = (Job { tasks, ..job(&checkpoint, &settings, Purpose::Eval)? }, Vec::new());
     let wanted: Vec<_> = job.splits.iter().map(|(split, _)| split.clone()).collect();
     let (mut setup, mut losses, mut entries, mut overlaps) = (Setup::default(), Vec::new(), Vec::new(), Vec::new());
-    run_job(job, &mut |event| match event {
-        Event::Progress { stage, done, total } => show_progress(Some((stage, done, total))),
-        Event::Frozen { sample_key, sample } => {
-            overlaps.extend(sample.in_training.map(|count| (sample_key, count as u64)))
+    follow(job, |event| {
+        match event {
+            Event::Frozen { sample_key, sample } => {
+                overlaps.extend(sample.in_training.map(|count| (sample_key, count as u64)))
+            }
+            Event::Ready(ready) => (setup, results) = (ready, Vec::new()),
+            Event::Task(result) => results.push(result),
+            Event::Losses(scored) => losses = scored,
+            Event::Generations(written) => entries = written,
+            _ => {}
         }
-        Event::Ready(ready) => setup = ready,
-        Event::Losses(scored) => losses = scored,
-        Event::Generations(written) => entries = written,
-        _ => {}
+        Ok(())
     })?;
 
     let splits = Named(losses.iter().map(|scored| (scored.split.clone(), stats::figures(&scored.units))).collect());
@@ -103,13 +142,21 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             .zip(trainer)
             .and_then(|((name, figures), trainer)| status::cross_check(name, figures, &trainer, setup.chance_loss)),
     );
-    if splits.0.iter().all(|(name, _)| name == TRAIN) {
+    if results.is_empty() && splits.0.iter().all(|(name, _)| name == TRAIN) {
         notes.push("There is no validation loss; give --val to have one.".into());
     }
     let samples = entries
         .into_iter()
         .filter_map(|(prompt, written)| Some(Sample { id: prompt.id, prompt: prompt.text, continuation: written? }));
+    let tasks = results.iter().map(|result| (result.name.clone(), result.baseline, stats::tasks::figures(result)));
+    let tasks = status::with_core(tasks.collect());
+    let items = results.into_iter().filter(|_| args.items).map(|result| {
+        let each = result.questions.into_iter().zip(result.outcomes);
+        (result.name, each.map(|(question, outcome)| Item { question, outcome }).collect())
+    });
     let document = Document {
+        tasks,
+        items: Named(items.collect()),
         step: checkpoint.step,
         path: checkpoint.path.display().to_string(),
         device: setup.device.clone(),
@@ -147,6 +194,30 @@ fn describe(document: &Document, setup: &Setup) -> String {
         let heading =
             ["split", "loss", "perplexity", "bits/byte", "bits/char", "documents", "tokens"].map(String::from).to_vec();
         parts.push(table::columns(&[heading].into_iter().chain(document.splits.0.iter().map(row)).collect::<Vec<_>>()));
+    }
+    for (task, items) in &document.items.0 {
+        let row = |Item { question, outcome }: &Item| {
+            let mark = if question.bytes_and_words.is_some() {
+                format!("{:.1} nats", outcome.nats)
+            } else if outcome.right {
+                "[right]".into()
+            } else {
+                "[wrong]".into()
+            };
+            vec![
+                question.prompt.clone(),
+                question.expected.clone(),
+                format!("{}\n{mark}", outcome.given).trim_start().into(),
+            ]
+        };
+        let heading = vec![task.clone(), "expected".into(), "given".into()];
+        parts.push(table::grid(
+            &[heading].into_iter().chain(items.iter().map(row)).collect::<Vec<_>>(),
+            terminal::width(),
+        ));
+    }
+    if !document.tasks.is_empty() {
+        parts.push(table::tasks(document.tasks.0.iter().map(|(name, figures)| (name.as_str(), None, figures))));
     }
     if !document.samples.is_empty() {
         let rows = document

@@ -18,6 +18,7 @@ runs:
     # sample_bytes: 256KiB  # more text narrows the margins and takes longer
     # prompts: prompts.txt  # your own sheet, one a line, in place of the built-in 20; or none
     # max_new_tokens: 64
+    # tasks: [hellaswag, my-test.yaml]  # benchmarks and your own tests, run when nothing else is waiting
     # tokenizer: openai-community/gpt2  # only if the checkpoints have none
 
     # Stop the job, or tell someone, when the run starts to overfit or diverges.

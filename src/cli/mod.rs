@@ -7,6 +7,7 @@ mod init;
 mod options;
 mod report;
 mod samples;
+mod score;
 mod spreadsheet;
 mod status;
 mod table;
@@ -41,6 +42,8 @@ enum Command {
     Watch(watch::Args),
     /// Score one checkpoint now, and store nothing
     Eval(eval::Args),
+    /// Score each document of a file: to find leaks, new data and anomalies
+    Score(score::Args),
     /// Say what is found in a run, what would be done with it and what that would cost
     Check(check::Args),
     /// Show each run's verdict and losses
@@ -79,6 +82,7 @@ fn run(command: Command, output: &Output) -> Result<()> {
     match command {
         Command::Watch(args) => watch::run(args, output),
         Command::Eval(args) => eval::run(args, output),
+        Command::Score(args) => score::run(args, output),
         Command::Check(args) => check::run(args, output),
         Command::Status(args) => status::run(args, output),
         Command::Samples(args) => samples::run(args, output),

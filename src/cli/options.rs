@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::config::{self, DeviceChoice, Precision, SampleSize, Section, Sets, Size, Turns};
+use crate::config::{self, DeviceChoice, Precision, SampleSize, Section, Sets, Size, TaskRequest, Turns};
 use crate::fault::fault;
 use crate::record::AnyPath;
 use crate::store::Store;
@@ -48,6 +48,19 @@ pub struct EvalOptions {
     /// Go on past the end-of-text token
     #[arg(long, help_heading = "Generation")]
     ignore_eos: bool,
+
+    /// A benchmark such as hellaswag, mmlu, core or core/copa, or your own test's YAML file. Repeat it for more
+    #[arg(long, value_name = "NAME", help_heading = "Tasks")]
+    task: Vec<String>,
+    /// A folder with the benchmarks' files; those that it lacks are downloaded once
+    #[arg(long, value_name = "DIR", help_heading = "Tasks")]
+    task_data: Option<PathBuf>,
+    /// Solved examples put before each item [default: the task's own]
+    #[arg(long, value_name = "N", help_heading = "Tasks")]
+    shots: Option<usize>,
+    /// Items of each task [default: 500 for watch, all otherwise]
+    #[arg(long, value_name = "N", help_heading = "Tasks")]
+    limit: Option<usize>,
 
     /// auto takes a GPU only if no other process is computing on it [default: auto]
     #[arg(long, value_name = "auto|cpu|gpu[:N]", help_heading = "Machine")]
@@ -92,6 +105,10 @@ impl EvalOptions {
             temperature: self.temperature,
             seed: self.seed,
             ignore_eos: self.ignore_eos.then_some(true),
+            tasks: (!self.task.is_empty()).then(|| self.task.into_iter().map(TaskRequest::named).collect()),
+            task_data: self.task_data.map(AnyPath),
+            shots: self.shots,
+            limit: self.limit,
             device: self.device,
             precision: self.precision,
             threads: self.threads,

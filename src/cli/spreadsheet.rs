@@ -1,4 +1,4 @@
-//! Runs as CSV: one row a checkpoint, and a group of columns for each set.
+//! Runs as CSV: one row a checkpoint, and a group of columns for each set and task.
 
 use anyhow::Result;
 
@@ -27,12 +27,22 @@ const OTHERS: [Field<Checkpoint>; 5] = [
     ("pass_rate", |one| one.sheet?.pass_rate),
 ];
 
+const TASK_PARTS: [&str; 4] = ["", "_margin", "_n", "_shots"];
+
 /// An unknown number is an empty cell, and one that is not finite is `NaN` or `inf`.
 pub fn csv(runs: &[Run]) -> Result<String> {
     let mut sets: Vec<&str> = Vec::new();
     for set in runs.iter().flat_map(|run| &run.sets) {
         sets.extend((!sets.contains(&set.name.as_str())).then_some(set.name.as_str()));
     }
+    let mut measures = Vec::new();
+    for (task, _, figures) in runs.iter().flat_map(Run::latest_tasks) {
+        for named in figures.measures.iter().map(|measure| (task, measure.name.as_str())) {
+            measures.extend((!measures.contains(&named)).then_some(named));
+        }
+    }
+    let task_names =
+        measures.iter().flat_map(|(task, name)| TASK_PARTS.map(|part| cell(&format!("{task}_{name}{part}"))));
     let mut writer = csv::Writer::from_writer(Vec::new());
     let figure_names = sets.iter().flat_map(|set| FIGURES.map(|(name, _)| cell(&format!("{set}_{name}"))));
     writer.write_record(
@@ -40,7 +50,8 @@ pub fn csv(runs: &[Run]) -> Result<String> {
             .map(String::from)
             .into_iter()
             .chain(figure_names)
-            .chain(OTHERS.map(|(name, _)| name.into())),
+            .chain(OTHERS.map(|(name, _)| name.into()))
+            .chain(task_names),
     )?;
     for (run, one) in runs.iter().flat_map(|run| run.checkpoints.iter().map(move |one| (run, one))) {
         let labels = [
@@ -50,8 +61,18 @@ pub fn csv(runs: &[Run]) -> Result<String> {
             one.verdict.map_or("", |verdict| verdict.name()).into(),
         ];
         let figures = sets.iter().flat_map(|set| FIGURES.map(|(_, field)| one.splits.get(set).and_then(field)));
+        let scores = measures.iter().flat_map(|&(task, name)| {
+            let found = one
+                .tasks
+                .get(task)
+                .and_then(|figures| Some((figures, figures.measures.iter().find(|one| one.name == name)?)));
+            found.map_or([None; 4], |(figures, measure)| {
+                [Some(measure.value), measure.margin, Some(figures.n as f64), figures.shots.map(|shots| shots as f64)]
+            })
+        });
         let numbers = figures
             .chain(OTHERS.map(|(_, field)| field(one)))
+            .chain(scores)
             .map(|value| value.map_or(String::new(), |value| value.to_string()));
         writer.write_record(labels.into_iter().chain(numbers))?;
     }

@@ -64,6 +64,11 @@ fn describe(run: &Run, in_full: bool) -> String {
     if !shown.is_empty() {
         text += &format!("\n{}", losses(run, &shown));
     }
+    let tasks = run.latest_tasks();
+    if !tasks.is_empty() {
+        text +=
+            &format!("\n{}", table::tasks(tasks.into_iter().map(|(name, step, figures)| (name, Some(step), figures))));
+    }
     let errors =
         shown.iter().filter_map(|checkpoint| Some(format!("Step {}: {}", checkpoint.step, checkpoint.error.as_ref()?)));
     let remarks: String = errors

@@ -3,7 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use crate::escape::printable;
-use crate::record::Figures;
+use crate::record::{Figures, TaskFigures};
 
 /// Keep a right-to-left cell from reordering its neighbours. They take no room.
 const ISOLATE: [char; 2] = ['\u{2068}', '\u{2069}'];
@@ -107,6 +107,30 @@ pub fn loss(figures: &Figures) -> String {
 
 pub fn bpb(figures: &Figures) -> String {
     with_margin(figures.bpb, figures.bpb_margin, 4)
+}
+
+/// One line for each measure of each task, with the step if that is given.
+pub fn tasks<'a>(tasks: impl Iterator<Item = (&'a str, Option<u64>, &'a TaskFigures)>) -> String {
+    let text = |number: Option<u64>| number.map_or(String::new(), |number| number.to_string());
+    let mut rows = vec![["task", "step", "metric", "score", "n", "shots", "settings"].map(String::from).to_vec()];
+    for (name, step, figures) in tasks {
+        for (index, measure) in figures.measures.iter().enumerate() {
+            let mut row = vec![String::new(), String::new(), measure.name.clone(), measure.to_string()];
+            if index == 0 {
+                (row[0], row[1]) = (name.into(), text(step));
+                row.extend([
+                    figures.n.to_string(),
+                    text(figures.shots.map(|shots| shots as u64)),
+                    figures.settings.clone(),
+                ]);
+            }
+            rows.push(row);
+        }
+    }
+    if rows[1..].iter().all(|row| row[1].is_empty()) {
+        rows.iter_mut().for_each(|row| _ = row.remove(1));
+    }
+    columns(&rows)
 }
 
 #[cfg(test)]

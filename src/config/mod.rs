@@ -1,6 +1,7 @@
 //! Settings: read from `watch.yaml` and flags, then checked and given their defaults, once.
 
 mod section;
+pub mod task;
 mod values;
 mod yaml;
 
@@ -10,7 +11,8 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use section::{NO_PROMPTS, Section};
+pub use section::{NO_PROMPTS, Section, path_from};
+pub use task::{TaskRequest, TaskSettings};
 pub use values::{DeviceChoice, Precision, SampleSize, Sets, Size, Turns};
 pub use yaml::{parse_yaml, read_yaml};
 
@@ -21,9 +23,13 @@ use crate::record::{AnyPath, Decoding, Facts, State, TRAIN, digest};
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8417";
 const DEFAULT_SAMPLE_BYTES: u64 = 256 << 10;
 pub const MAX_SAMPLE_BYTES: u64 = 64 << 20;
-const MAX_NEW_TOKENS: usize = 4096;
+pub const MAX_NEW_TOKENS: usize = 4096;
 const MAX_CONTEXT: usize = 1 << 17;
 const MAX_THREADS: usize = 1024;
+pub const MAX_SHOTS: usize = 100;
+
+/// Items of each task that `watch` scores, as nanochat does during training.
+const WATCHED_ITEMS: usize = 500;
 
 /// How one checkpoint is evaluated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,6 +107,12 @@ impl Settings {
         })
     }
 
+    /// The settings that decide which model a checkpoint is.
+    pub fn model_recipe(&self) -> impl Serialize {
+        let paths = [&self.tokenizer, &self.model_config, &self.base];
+        (paths.map(|path| path.as_ref().map(|path| AnyPath(files::canonical(path)))), &self.scorer)
+    }
+
     /// The validation sets in order, then the training set. The trainer's own data fills in for what was not given.
     pub fn splits(&self, facts: &Facts) -> Vec<Split> {
         let own_val = facts.own_val.iter().filter(|_| self.val.is_empty()).map(|path| (Sets::UNNAMED, path));
@@ -113,12 +125,26 @@ impl Settings {
             };
             let path = AnyPath(files::canonical(path));
             let sample_key = digest(&(&path, size, &self.text_field));
-            let model = [&self.tokenizer, &self.model_config, &self.base]
-                .map(|path| path.as_ref().map(|path| AnyPath(files::canonical(path))));
-            let recipe = digest(&(&sample_key, self.context, self.turns, model, &self.scorer));
+            let recipe = digest(&(&sample_key, self.context, self.turns, self.model_recipe()));
             Split { name: name.to_owned(), path, size, sample_key, recipe }
         };
         val.chain(train).map(split).collect()
+    }
+}
+
+impl TaskSettings {
+    /// `limit` is for the tasks that are given none.
+    pub fn new(section: &Section, limit: Option<usize>) -> Result<Self> {
+        let complete = |request: &TaskRequest| {
+            Ok(TaskRequest {
+                name: request.name.clone(),
+                shots: request.shots.or(section.shots),
+                limit: within("limit", request.limit.or(section.limit).or(limit), u32::MAX as usize)?,
+                every: within("every", request.every.or(section.task_every), u32::MAX as usize)?,
+            })
+        };
+        let requests = section.tasks.iter().flatten().map(complete).collect::<Result<_>>()?;
+        Ok(Self { requests, data: section.task_data.clone() })
     }
 }
 
@@ -177,6 +203,7 @@ impl Default for Hook {
 pub struct RunConfig {
     pub dir: PathBuf,
     pub settings: Settings,
+    pub tasks: TaskSettings,
     pub thresholds: Thresholds,
     pub hook: Option<Hook>,
     /// Runs of one group are seeds of one recipe.
@@ -252,7 +279,7 @@ impl WatchConfig {
 
 impl RunConfig {
     fn new(section: Section, state: &Path) -> Result<Self> {
-        let settings = Settings::new(&section)?;
+        let (settings, tasks) = (Settings::new(&section)?, TaskSettings::new(&section, Some(WATCHED_ITEMS))?);
         let dir = section.dir.ok_or_else(|| {
             fault!(Usage, "there is no run to watch; give its folder, or a --config whose runs each have a `dir`")
         })?;
@@ -263,6 +290,7 @@ impl RunConfig {
         Ok(Self {
             dir: dir.0,
             settings,
+            tasks,
             thresholds: section.verdict.unwrap_or_default(),
             hook: section.on_verdict,
             group: section.group,

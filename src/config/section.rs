@@ -1,22 +1,22 @@
 //! Settings as written: the top of `watch.yaml`, one of its runs, or the command line.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::values::{DeviceChoice, Precision, SampleSize, Sets, Size, Turns};
-use super::{Hook, Thresholds};
+use super::{Hook, TaskRequest, Thresholds};
 use crate::record::AnyPath;
 
 /// The value of `prompts` that turns generation off.
 pub const NO_PROMPTS: &str = "none";
 
 macro_rules! section {
-    ($($key:ident: $type:ty,)+) => {
+    ($($(#[$attribute:meta])? $key:ident: $type:ty,)+) => {
         #[derive(Clone, Debug, Default, Deserialize)]
         #[serde(deny_unknown_fields)]
         pub struct Section {
-            $(pub $key: Option<$type>,)+
+            $($(#[$attribute])? pub $key: Option<$type>,)+
         }
 
         impl Section {
@@ -48,6 +48,11 @@ section! {
     temperature: f64,
     seed: u64,
     ignore_eos: bool,
+    #[serde(alias = "task")]
+    tasks: Vec<TaskRequest>,
+    task_data: AnyPath,
+    shots: usize,
+    limit: usize,
     device: DeviceChoice,
     precision: Precision,
     threads: usize,
@@ -57,6 +62,7 @@ section! {
     base: AnyPath,
     scorer: Vec<String>,
 
+    task_every: usize,
     verdict: Thresholds,
     on_verdict: Hook,
     group: String,
@@ -67,17 +73,30 @@ section! {
     timeout_seconds: u64,
 }
 
+/// A path as it is written in a file of `folder`.
+pub fn path_from(folder: &Path, path: &Path) -> PathBuf {
+    let home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    home.unwrap_or_else(|| folder.join(path)).components().collect()
+}
+
 impl Section {
     /// Makes relative paths absolute, starting from `folder`.
     pub fn anchored(mut self, folder: &Path) -> Self {
-        let anchor = |path: &mut AnyPath| {
-            let home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-            path.0 = home.unwrap_or_else(|| folder.join(&path.0)).components().collect();
-        };
+        let anchor = |path: &mut AnyPath| path.0 = path_from(folder, path);
         let sheet = self.prompts.as_mut().filter(|path| path.as_os_str() != NO_PROMPTS);
         let sets = self.val.iter_mut().flat_map(|sets| &mut sets.0).map(|(_, path)| path);
-        let paths = [&mut self.state, &mut self.dir, &mut self.train, &mut self.model_config, &mut self.keep_dir];
+        let paths = [
+            &mut self.state,
+            &mut self.dir,
+            &mut self.train,
+            &mut self.model_config,
+            &mut self.keep_dir,
+            &mut self.task_data,
+        ];
         paths.into_iter().flatten().chain(sheet).chain(sets).for_each(anchor);
+        for task in self.tasks.iter_mut().flatten().filter(|task| task.is_file()) {
+            task.name = path_from(folder, task.name.as_ref()).to_string_lossy().into_owned();
+        }
         // These may be names on the hub instead.
         let models = [&mut self.tokenizer, &mut self.base].into_iter().flatten();
         models.filter(|path| path.starts_with("~") || folder.join(&path.0).exists()).for_each(anchor);

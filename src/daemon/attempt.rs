@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::process::{Worker, falls_back};
-use super::run::{Retry, Run};
+use super::run::{Retry, Run, Urgency};
 use crate::config::Split;
 use crate::fault::{Cause, Fault};
 use crate::job::{Event, Job, Setup};
@@ -35,6 +35,7 @@ pub struct Attempt {
     last_heard: Instant,
     setup: Setup,
     scored: bool,
+    has_tasks: bool,
     /// What it is doing now, and how far it has got.
     pub progress: Option<(String, u64, u64)>,
 }
@@ -56,6 +57,7 @@ impl Attempt {
             last_heard: Instant::now(),
             setup: Setup::default(),
             scored: false,
+            has_tasks: !job.tasks.is_empty(),
             progress: None,
         }
     }
@@ -69,9 +71,14 @@ impl Attempt {
         self.last_heard.checked_add(run.wanted.config.timeout).filter(|_| self.started.is_some())
     }
 
-    /// Streamed generation reads the whole model for every token, so a newer checkpoint's loss goes before it.
-    pub fn can_yield(&self) -> bool {
-        self.setup.streamed && self.scored
+    /// Tasks give way to all other work. Streamed generation reads the whole model for every token, so it gives way to
+    /// a newer checkpoint's loss.
+    pub fn yields_to(&self, urgency: Urgency) -> bool {
+        if self.has_tasks {
+            urgency < Urgency::Tasks
+        } else {
+            urgency == Urgency::NewestLoss && self.setup.streamed && self.scored
+        }
     }
 
     /// Records an event. Returns whether the worker should go on.
@@ -102,7 +109,9 @@ impl Attempt {
                 go_on = store.transaction(|| store.add_sample(run.row.id, &sample_key, &sample))?
             }
             // The row's files were replaced, and it now stands for the new ones.
-            Event::Losses(_) | Event::Generations(_) if run.rows[index].content.is_none() => go_on = false,
+            Event::Losses(_) | Event::Generations(_) | Event::Task(_) if run.rows[index].content.is_none() => {
+                go_on = false
+            }
             Event::Losses(losses) => {
                 let is_news = run.rows[index].state != Progress::Evaluated || !losses.is_empty();
                 run.update(store, board, |run| self.record_losses(run, index, &losses, store).map(|()| true))?;
@@ -122,7 +131,18 @@ impl Attempt {
                     .count() as u64;
                 store.save_checkpoint(row).map(|()| true)
             })?,
-            Event::Touching(_) | Event::Failed(_) | Event::Done => {}
+            Event::Outcomes(next) => match run.begun.entry(self.row).or_default() {
+                Some(begun) if begun.protocol == next.protocol && begun.outcomes.len() == next.first => {
+                    begun.outcomes.extend(next.outcomes)
+                }
+                begun => *begun = Some(next).filter(|next| next.first == 0),
+            },
+            Event::Task(result) => {
+                run.update(store, board, |_| store.add_task_result(self.row, &result, &self.setup).map(|()| true))?;
+                let figures = stats::tasks::figures(&result);
+                tracing::info!("{}: {} {} on {} items", self.label(run), result.name, figures.measures[0], figures.n);
+            }
+            Event::Texts(..) | Event::Touching(_) | Event::Failed(_) | Event::Done => {}
         }
         Ok(go_on)
     }
@@ -167,6 +187,9 @@ impl Attempt {
     /// Ends the attempt. Without an outcome, it was called off and does not count.
     pub fn end(self, outcome: Option<Result<(), Fault>>, run: &mut Run, store: &Store, board: &Board) -> Result<()> {
         run.busy.remove(&self.row);
+        if self.has_tasks && outcome.is_some() {
+            run.begun.remove(&self.row);
+        }
         let (label, seconds) = (self.label(run), self.started.map_or(0.0, |started| started.elapsed().as_secs_f64()));
         run.update(store, board, |run| {
             let index = run.rows.iter().position(|row| row.id == self.row && row.stamp == self.stamp);

@@ -73,12 +73,13 @@ impl Run {
         let best = rows.iter().find(|row| Some(row.step) == self.row.best_step).map(|row| item(row));
         let in_danger = |(age, row): &(usize, &&CheckpointRow)| {
             let arrived_while_watching = row.saved_at > self.began || self.stock.copies.contains_key(&row.id);
-            (*age < NEWEST || arrived_while_watching)
-                && (row.state == Progress::Pending || self.busy.contains(&row.id) && row.state != Progress::Evaluated)
+            let is_unscored =
+                row.state == Progress::Pending || self.busy.contains(&row.id) && row.state != Progress::Evaluated;
+            (*age < NEWEST || arrived_while_watching) && (is_unscored || self.begun.contains_key(&row.id))
         };
         let mut unscored: Vec<_> =
             rows.iter().rev().enumerate().filter(in_danger).map(|(_, row)| *row).filter(|_| !self.once).collect();
-        unscored.sort_by_key(|row| !self.busy.contains(&row.id));
+        unscored.sort_by_key(|row| (row.state == Progress::Evaluated, !self.busy.contains(&row.id)));
         let held = unscored.into_iter().take(MAX_HELD).map(item).collect();
         rows.first().map(|_| Wish {
             best,

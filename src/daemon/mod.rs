@@ -21,6 +21,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use orders::Orders;
+pub use run::Wanted;
 
 use crate::escape::printable;
 use crate::serve::{self, Site};

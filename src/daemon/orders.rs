@@ -8,7 +8,7 @@ use super::run::Wanted;
 use crate::config::WatchConfig;
 use crate::fault::refuse;
 use crate::text::corpus::Corpus;
-use crate::text::sheet;
+use crate::text::{sheet, task};
 use crate::{files, layout};
 
 pub struct Orders {
@@ -50,7 +50,8 @@ impl Orders {
                     refuse!(Corrupt, "{} holds no text; give a file with at least one document", split.path.display());
                 }
             }
-            wanted.push(Wanted { sheet: sheet::wanted(&run.settings)?, config: run });
+            let (sheet, tasks) = (sheet::wanted(&run.settings)?, task::orders(&run.tasks, &run.settings)?);
+            wanted.push(Wanted { sheet, tasks, config: run });
         }
         Ok(Self {
             listen: config.listen,

@@ -191,13 +191,13 @@ pub fn falls_back(device: DeviceChoice, fault: &Fault) -> bool {
 }
 
 /// Runs a job to its end, for a one-off command. After a fall-back to the CPU, `take` sees the events afresh.
-pub fn run_job(mut job: Job, take: &mut dyn FnMut(Event)) -> Result<()> {
+pub fn run_job(mut job: Job, take: &mut dyn FnMut(Event) -> Result<()>) -> Result<()> {
     loop {
         let (sender, reports) = mpsc::channel();
         let (started, _worker) = (Instant::now(), Worker::start(&job, &[], move |report| _ = sender.send(report))?);
         for report in reports {
             match report {
-                Report::Event(event) => take(*event),
+                Report::Event(event) => take(*event)?,
                 Report::Ended(None) => return Ok(()),
                 Report::Ended(Some(fault)) if falls_back(job.settings.device, &fault) => {
                     tracing::warn!("{fault}; trying the CPU after {:.1} s", started.elapsed().as_secs_f64());

@@ -11,17 +11,18 @@ use super::shelf::{Shelf, Stock, Wish, folder_name};
 use super::tensorboard::EventFile;
 use super::{hook, order};
 use crate::config::{RunConfig, Split};
-use crate::job::{Job, Purpose, Sheet};
+use crate::job::{Begun, Job, Purpose, Sheet, TaskOrder};
 use crate::record::{AnyPath, TRAIN, digest};
 use crate::status::{self, Activity, Board, Curves, PairedErrors};
 use crate::store::{CheckpointRow, Progress, RunRow, Store};
 use crate::text::corpus::Corpus;
 
-/// A run's settings with the sheet that they name, read once.
+/// A run's settings with the sheet and the tasks that they name, read once.
 #[derive(Clone, PartialEq)]
 pub struct Wanted {
     pub config: RunConfig,
     pub sheet: Option<Sheet>,
+    pub tasks: Vec<TaskOrder>,
 }
 
 impl Wanted {
@@ -52,6 +53,8 @@ pub struct Run {
     /// Rows that a worker has.
     pub busy: HashSet<i64>,
     pub retries: HashMap<i64, Retry>,
+    /// The rows whose tasks have been started and not finished, with what is done of the task at hand.
+    pub begun: HashMap<i64, Option<Begun>>,
     pub activity: Activity,
     pub once: bool,
     /// How many workers the daemon has.
@@ -83,6 +86,7 @@ pub enum Urgency {
     NewestLoss,
     Loss,
     Sheet,
+    Tasks,
 }
 
 impl Run {
@@ -97,6 +101,7 @@ impl Run {
             unfinished: HashSet::new(),
             busy: HashSet::new(),
             retries: HashMap::new(),
+            begun: HashMap::new(),
             activity: Activity::default(),
             once,
             workers: 1,
@@ -158,6 +163,7 @@ impl Run {
             (conditions.group, conditions.stall_seconds) = (config.group.clone(), config.stall_seconds);
             self.splits = config.settings.splits(&self.row.facts);
             store.set_splits(self.row.id, &self.splits)?;
+            store.set_tasks(self.row.id, &self.wanted.tasks)?;
             self.curves = Curves::load(store, self.row.id)?;
             status::judge(
                 store,
@@ -207,13 +213,24 @@ impl Run {
     }
 
     fn missing_splits(&self, row: &CheckpointRow) -> impl Iterator<Item = &Split> {
-        self.splits.iter().zip(&self.curves.0).filter(|(_, curve)| !curve.has(row.id)).map(|(split, _)| split)
+        self.splits.iter().zip(&self.curves.sets).filter(|(_, curve)| !curve.has(row.id)).map(|(split, _)| split)
     }
 
     fn lacks_loss(&self, row: &CheckpointRow) -> bool {
         row.state != Progress::Evaluated
             || row.read_stamp.as_ref() != Some(&row.stamp)
             || self.missing_splits(row).next().is_some()
+    }
+
+    /// The tasks that are due at the `number`th checkpoint and not recorded. An adapter's base is the 0th.
+    fn missing_tasks(&self, row: &CheckpointRow, number: usize) -> impl Iterator<Item = &TaskOrder> {
+        let (id, is_last) = (row.id, self.row.facts.last_step.is_some_and(|last| row.step >= last));
+        let is_due = move |task: &&TaskOrder| is_last || number.is_multiple_of(task.every);
+        self.wanted.tasks.iter().filter(is_due).filter(move |task| !self.curves.tasks.has(id, &task.name))
+    }
+
+    fn numbered(&self) -> impl Iterator<Item = (&CheckpointRow, usize)> {
+        self.current().zip(usize::from(self.current().next().is_some_and(|first| first.stamp != BASE_STAMP))..)
     }
 
     pub fn retry(&self, row: &CheckpointRow) -> Option<&Retry> {
@@ -248,7 +265,18 @@ impl Run {
         if let Some(index) = pick(&|row| self.lacks_loss(row)) {
             return Some((if index + 1 == rows.len() { Urgency::NewestLoss } else { Urgency::Loss }, rows[index].id));
         }
-        pick(&|row| sheet_key.is_some() && row.sheet_key != sheet_key).map(|index| (Urgency::Sheet, rows[index].id))
+        if let Some(index) = pick(&|row| sheet_key.is_some() && row.sheet_key != sheet_key) {
+            return Some((Urgency::Sheet, rows[index].id));
+        }
+        let untested = self
+            .numbered()
+            .filter(|&(row, number)| !self.lacks_loss(row) && self.missing_tasks(row, number).next().is_some());
+        let untested: HashSet<_> = untested.map(|(row, _)| row.id).collect();
+        // Tasks that were begun go on, or a run that saves often would never finish any.
+        let begun = rows
+            .iter()
+            .rposition(|row| untested.contains(&row.id) && self.begun.contains_key(&row.id) && can_start(row));
+        begun.or_else(|| pick(&|row| untested.contains(&row.id))).map(|index| (Urgency::Tasks, rows[index].id))
     }
 
     /// The soonest that a failed attempt is due again.
@@ -256,7 +284,14 @@ impl Run {
         self.retries.values().filter_map(|retry| retry.after).filter(|&after| after > Instant::now()).min()
     }
 
-    pub fn job(&mut self, store: &Store, row: &CheckpointRow, slot: usize, sharing: usize) -> Result<Option<Job>> {
+    pub fn job(
+        &mut self,
+        store: &Store,
+        row: &CheckpointRow,
+        urgency: Urgency,
+        slot: usize,
+        sharing: usize,
+    ) -> Result<Option<Job>> {
         let Some((path, stamp)) = self.source(row) else { return Ok(None) };
         let mut settings = self.wanted.config.settings.clone();
         if self.retry(row).is_some_and(|retry| retry.on_cpu) {
@@ -273,7 +308,11 @@ impl Run {
                 .collect();
         }
         let frozen = |split: &Split| Ok((split.clone(), store.sample(self.row.id, &split.sample_key)?));
+        let number = self.numbered().find(|(other, _)| other.id == row.id && urgency == Urgency::Tasks);
         let job = Job {
+            tasks: number.into_iter().flat_map(|(row, number)| self.missing_tasks(row, number)).cloned().collect(),
+            begun: self.begun.get(&row.id).cloned().flatten(),
+            texts: None,
             checkpoint: AnyPath(path),
             origin: row.path.clone(),
             chat_tuned: self.row.facts.chat_tuned,
@@ -290,6 +329,9 @@ impl Run {
             settings,
             sheet,
         };
+        if urgency == Urgency::Tasks {
+            self.begun.entry(row.id).or_default();
+        }
         self.served = Some(Instant::now());
         Ok(Some(job))
     }

@@ -178,8 +178,10 @@ impl Scheduler {
     fn start_workers(&mut self) -> Result<()> {
         loop {
             let full = self.attempts.len() >= self.orders.workers;
-            let yielding = self.attempts.iter().find(|(_, attempt)| attempt.can_yield()).map(|(&number, _)| number);
-            if full && yielding.is_none() {
+            let yields = |urgency| {
+                self.attempts.iter().find(|(_, attempt)| attempt.yields_to(urgency)).map(|(&number, _)| number)
+            };
+            if full && yields(Urgency::NewestLoss).is_none() {
                 return Ok(());
             }
             let wanted = self
@@ -187,21 +189,21 @@ impl Scheduler {
                 .values()
                 .filter_map(|run| run.next_work().map(|(urgency, row)| (urgency, run.served, run.row.id, row)));
             let Some((urgency, _, run, row)) = wanted.min() else { return Ok(()) };
-            match yielding.filter(|_| full) {
-                Some(number) if urgency == Urgency::NewestLoss => self.end(number, None)?,
-                Some(_) => return Ok(()),
-                None => self.start(run, row)?,
+            match yields(urgency) {
+                _ if !full => self.start(run, row, urgency)?,
+                Some(number) => self.end(number, None)?,
+                None => return Ok(()),
             }
         }
     }
 
-    fn start(&mut self, run: i64, row: i64) -> Result<()> {
+    fn start(&mut self, run: i64, row: i64, urgency: Urgency) -> Result<()> {
         let run = self.runs.get_mut(&run).context("no such run")?;
         let index = run.rows.iter().position(|found| found.id == row).context("no such checkpoint")?;
         let (row, launcher) = (run.rows[index].clone(), &self.orders.launcher);
         let slot = (0..).find(|slot| self.attempts.values().all(|attempt| attempt.slot != *slot)).unwrap_or(0);
         let job = run
-            .job(&self.store, &row, slot, if launcher.is_empty() { self.orders.workers } else { 1 })?
+            .job(&self.store, &row, urgency, slot, if launcher.is_empty() { self.orders.workers } else { 1 })?
             .context("the checkpoint is gone")?;
         self.started += 1;
         let (number, sender) = (self.started, self.sender.clone());

@@ -29,7 +29,9 @@ impl EventFile {
         let prompts = store.prompts(run.summary.id)?;
         let wanted: Vec<_> = scored
             .iter()
-            .map(|checkpoint| digest(&(checkpoint.id, &checkpoint.splits, checkpoint.sheet, prompts.len())))
+            .map(|checkpoint| {
+                digest(&(checkpoint.id, &checkpoint.splits, checkpoint.sheet, &checkpoint.tasks, prompts.len()))
+            })
             .collect();
         // Until this succeeds, the file is not known to be whole.
         let written = std::mem::take(&mut self.written);
@@ -60,7 +62,12 @@ fn scalars(checkpoint: &Checkpoint) -> Vec<u8> {
     });
     let health = checkpoint.sheet.unwrap_or_default();
     let health = [("repetition", health.repetition), ("copied", health.copied), ("pass_rate", health.pass_rate)];
-    let all = losses.chain(health.into_iter().filter_map(|(name, value)| Some((format!("sheet/{name}"), value?))));
+    let tasks = checkpoint.tasks.0.iter().flat_map(|(task, figures)| {
+        figures.measures.iter().map(move |measure| (format!("tasks/{task}/{}", measure.name), measure.value))
+    });
+    let all = losses
+        .chain(tasks)
+        .chain(health.into_iter().filter_map(|(name, value)| Some((format!("sheet/{name}"), value?))));
     all.flat_map(|(tag, value)| {
         delimited(1, &[delimited(1, tag.as_bytes()), vec![2 << 3 | 5], (value as f32).to_le_bytes().into()].concat())
     })

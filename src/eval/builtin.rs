@@ -7,8 +7,8 @@ use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 use rayon::prelude::*;
 
-use super::{Predictor, Progress, Request};
-use crate::model::{Cache, Model, Pass};
+use super::{Detail, Predictor, Progress, Request, packing};
+use crate::model::{Cache, Model, Pass, Prediction};
 use crate::record::Decoding;
 use crate::text::windows::Window;
 
@@ -31,37 +31,22 @@ fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<us
 }
 
 impl Predictor for Builtin {
-    fn nats(&mut self, windows: &[Window], progress: Progress) -> Result<Vec<Vec<f32>>> {
-        let (model, mut nats) = (&self.0, vec![Vec::new(); windows.len()]);
-        // Windows of like length go together, which leaves a GPU little to pad.
-        let mut order: Vec<_> = (0..windows.len()).collect();
-        order.sort_by_key(|&index| std::cmp::Reverse(windows[index].input.len()));
-        let length = |index: &usize| windows[*index].input.len();
-        let packs: Vec<_> =
-            runs_within(order.iter().map(length), model.plan.pass_tokens).into_iter().map(|run| &order[run]).collect();
-
+    fn predict(&mut self, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
+        let (model, mut predictions) = (&self.0, vec![Vec::new(); windows.len()]);
+        let packs = packing::pack(windows, model);
         let (mut done, total) = (0, (packs.len() * model.spec.layers.len()) as u64);
-        for round in runs_within(packs.iter().map(|pack| pack.iter().map(length).sum()), model.plan.round_tokens) {
-            let build = |pack: &&[usize]| {
-                let (mut pass, mut targets) = (Pass::default(), Vec::new());
-                for (slot, window) in pack.iter().map(|&index| &windows[index]).enumerate() {
-                    let rows = pass.batch.push(slot, &window.input, 0);
-                    pass.wanted.extend(window.rows.iter().map(|row| rows.start + row));
-                    targets.extend(&window.targets);
-                }
-                (pass, targets)
-            };
-            let (passes, targets): (Vec<_>, Vec<_>) = packs[round.clone()].iter().map(build).unzip();
-            let mut tick = || {
-                done += 1;
-                progress(done, total);
-            };
-            let mut scored = model.nats(&passes, &targets, &mut tick)?.into_iter().flatten();
-            for &index in packs[round].iter().copied().flatten() {
-                nats[index] = scored.by_ref().take(windows[index].targets.len()).collect();
+        let mut tick = || {
+            done += 1;
+            progress(done, total);
+        };
+        for round in runs_within(packs.iter().map(|pack| pack.tokens), model.plan.round_tokens) {
+            let passes: Vec<_> = packs[round.clone()].iter().map(|pack| pack.pass(windows)).collect();
+            let mut scored = model.predict(&passes, detail != Detail::Loss, &mut tick)?.into_iter().flatten();
+            for &(index, _) in packs[round].iter().flat_map(|pack| &pack.members) {
+                predictions[index] = scored.by_ref().take(windows[index].targets.len()).collect();
             }
         }
-        Ok(nats)
+        Ok(predictions)
     }
 
     fn generate(
@@ -97,7 +82,7 @@ impl Predictor for Builtin {
 
 /// A sequence being generated.
 struct Draft<'a> {
-    request: &'a Request,
+    request: &'a Request<'a>,
     slot: usize,
     tokens: Vec<u32>,
     /// How many of them are in the cache.
@@ -143,7 +128,9 @@ impl Builtin {
                 draft.cached = draft.tokens.len();
                 draft.tokens.extend(next);
                 draft.finite = next.is_some();
-                draft.going = next.is_some_and(|token| !draft.request.stops.contains(&token));
+                let Request { input, stops, enough, .. } = draft.request;
+                draft.going = next.is_some_and(|token| !stops.contains(&token))
+                    && enough.as_ref().is_none_or(|enough| !enough(&draft.tokens[input.len()..]));
             });
         }
         Ok(())

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Predictor, Progress, Request};
+use super::{Limits, Predictor, Progress, Request};
 use crate::fault::{fault, refuse};
-use crate::job::Sheet;
-use crate::record::{Continuation, Decoding, Prompt};
+use crate::job::{Job, Sheet};
+use crate::record::{AnyPath, Continuation, Decoding, Document, Prompt};
 use crate::text::corpus::Corpus;
 use crate::text::{Tokenizer, sheet, spans};
 
@@ -14,16 +14,9 @@ use crate::text::{Tokenizer, sheet, spans};
 pub struct Prepared {
     /// Each prompt, with its continuation once it has one.
     entries: Vec<(Prompt, Option<Continuation>)>,
-    pub requests: Vec<Request>,
+    pub requests: Vec<Request<'static>>,
     /// For each request, the index of its entry.
     entry_of: Vec<usize>,
-}
-
-/// What a prompt must fit.
-#[derive(Clone, Copy)]
-pub struct Limits {
-    pub positions: usize,
-    pub vocabulary: usize,
 }
 
 impl Prepared {
@@ -81,7 +74,7 @@ fn skip(reason: String) -> Continuation {
     Continuation { skipped: Some(reason), ..Continuation::default() }
 }
 
-fn request(prompt: &Prompt, tokenizer: &Tokenizer, decoding: Decoding, limits: Limits) -> Result<Request> {
+fn request(prompt: &Prompt, tokenizer: &Tokenizer, decoding: Decoding, limits: Limits) -> Result<Request<'static>> {
     let mut stops = tokenizer.stops.clone();
     let input = match &prompt.messages {
         None => tokenizer.encode_document(&prompt.text)?,
@@ -95,11 +88,9 @@ fn request(prompt: &Prompt, tokenizer: &Tokenizer, decoding: Decoding, limits: L
     if !(1..=limits.positions).contains(&input.len()) {
         refuse!(Unsupported, "it has {} tokens, and the model takes 1 to {}", input.len(), limits.positions);
     }
-    if let Some(id) = input.iter().find(|&&id| id as usize >= limits.vocabulary) {
-        refuse!(Unsupported, "the model has no token {id}");
-    }
+    limits.admit(&input, tokenizer)?;
     stops.retain(|_| !decoding.ignore_eos);
-    Ok(Request { input, stops, seed: xxh3_64_with_seed(prompt.text.as_bytes(), decoding.seed) })
+    Ok(Request { input, stops, seed: xxh3_64_with_seed(prompt.text.as_bytes(), decoding.seed), enough: None })
 }
 
 fn describe(
@@ -122,4 +113,21 @@ fn describe(
         skipped: None,
         copied: None,
     })
+}
+
+/// Base models often ship a template too, so that alone says nothing. Tuning shows in the trainer's stage,
+/// in the run's data, or in a model that is set to stop at the end of a turn.
+pub fn is_chat_tuned(job: &Job, tokenizer: &Tokenizer) -> bool {
+    let Some(chat) = &tokenizer.chat else { return false };
+    let holds_chat = |path: &AnyPath| {
+        let first =
+            Corpus::open(path, job.settings.text_field.as_deref(), tokenizer.size()).and_then(|corpus| corpus.first());
+        matches!(first, Ok(Some(Document::Chat(_) | Document::Completion(..))))
+    };
+    let ends_texts = |id: u32| {
+        ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>"].iter().any(|token| tokenizer.id(token) == Some(id))
+    };
+    job.chat_tuned
+        || job.settings.val.iter().map(|(_, path)| path).take(1).chain(&job.settings.train).any(holds_chat)
+        || chat.end_of_turn(tokenizer).is_some_and(|id| tokenizer.stops.contains(&id) && !ends_texts(id))
 }

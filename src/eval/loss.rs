@@ -4,10 +4,11 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result};
 
-use super::Progress;
+use super::{Progress, total_nats};
 use crate::config::{Settings, Split};
 use crate::fault::refuse;
 use crate::job::{Event, Job};
+use crate::model::Prediction;
 use crate::record::{Sample, Scored, TRAIN, Unit, digest};
 use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
@@ -120,10 +121,10 @@ impl Prepared {
         self.windows.iter().map(|window| window.targets.len()).sum()
     }
 
-    /// Takes the losses of its windows from `nats`.
-    pub fn finish(mut self, nats: &mut impl Iterator<Item = Vec<f32>>) -> Scored {
-        for (&unit, window) in self.unit_of.iter().zip(nats) {
-            self.scored.units[unit].nats += window.into_iter().map(f64::from).sum::<f64>();
+    /// Takes the losses of its windows from `predictions`.
+    pub fn finish(mut self, predictions: &mut impl Iterator<Item = Vec<Prediction>>) -> Scored {
+        for (&unit, window) in self.unit_of.iter().zip(predictions) {
+            self.scored.units[unit].nats += total_nats(&window);
         }
         self.scored
     }

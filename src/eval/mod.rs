@@ -2,10 +2,15 @@
 
 mod builtin;
 mod generation;
+mod job;
+mod loading;
 mod loss;
+mod packing;
 mod resources;
 mod scorer;
 mod subject;
+mod tasks;
+mod texts;
 pub mod worker;
 
 use anyhow::Result;
@@ -13,25 +18,71 @@ use anyhow::Result;
 pub use builtin::Builtin;
 pub use subject::Subject;
 
+use crate::fault::refuse;
+use crate::model::Prediction;
 use crate::record::Decoding;
+use crate::text::Tokenizer;
 use crate::text::windows::Window;
 
 /// Told how much of the work is done, and how much there is.
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64);
 
+/// Says whether the new tokens so far are all that is needed.
+pub type Enough<'a> = Box<dyn Fn(&[u32]) -> bool + Sync + 'a>;
+
+/// What is wanted of a [`Prediction`] besides its loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    Loss,
+    /// For windows whose targets are their last tokens.
+    Likeliest,
+    /// If it can be had.
+    StandardScore,
+}
+
+/// What the model's input must fit.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub positions: usize,
+    pub vocabulary: usize,
+}
+
+impl Limits {
+    fn admit(self, ids: &[u32], tokenizer: &Tokenizer) -> Result<()> {
+        match ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+            None => Ok(()),
+            Some(id) => refuse!(
+                Unsupported,
+                "{} gives token {id}, but the model has only {}; use the tokenizer that it was trained with",
+                tokenizer.origin,
+                self.vocabulary
+            ),
+        }
+    }
+
+    fn admit_windows(self, windows: &[Window], tokenizer: &Tokenizer) -> Result<()> {
+        windows
+            .iter()
+            .flat_map(|window| [&window.input, &window.targets])
+            .try_for_each(|ids| self.admit(ids, tokenizer))
+    }
+}
+
 /// A prompt to continue.
-pub struct Request {
+pub struct Request<'a> {
     pub input: Vec<u32>,
     /// Tokens that end it.
     pub stops: Vec<u32>,
     /// Its own seed, so that it does not depend on the rest of the sheet.
     pub seed: u64,
+    /// Only saves time: more tokens may come all the same.
+    pub enough: Option<Enough<'a>>,
 }
 
 /// The forward pass: ours, or a user's program.
 pub trait Predictor {
-    /// For each window, the loss in nats of each of its targets.
-    fn nats(&mut self, windows: &[Window], progress: Progress) -> Result<Vec<Vec<f32>>>;
+    /// For each window, one for each of its targets.
+    fn predict(&mut self, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>>;
 
     /// For each request, the new tokens, with the stop token if one came; none if the model's output was not finite.
     /// Only ids below `tokens` are chosen.
@@ -42,4 +93,8 @@ pub trait Predictor {
         tokens: usize,
         progress: Progress,
     ) -> Result<Vec<Option<Vec<u32>>>>;
+}
+
+pub fn total_nats(predictions: &[Prediction]) -> f64 {
+    predictions.iter().map(|prediction| f64::from(prediction.nats)).sum()
 }

@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Predictor, Progress, Request};
+use super::{Detail, Predictor, Progress, Request};
 use crate::fault::{fault, refuse};
 use crate::files;
+use crate::model::Prediction;
 use crate::record::Decoding;
-use crate::text::windows::Window;
+use crate::text::windows::{Window, shared_length};
 
 /// Windows in one request, so that progress shows and the program can batch them.
 const WINDOWS_AT_ONCE: usize = 16;
@@ -23,6 +24,8 @@ pub struct Scorer {
     name: String,
     /// The longest sequence that the model takes, if the program says.
     pub context: Option<usize>,
+    /// The size of the tokenizer, once that is known.
+    pub tokens: usize,
 }
 
 impl Scorer {
@@ -36,7 +39,7 @@ impl Scorer {
             .spawn()
             .with_context(|| format!("cannot start the scorer {name}"))?;
         let answers = BufReader::new(program.stdout.take().context("the scorer has no output")?);
-        let mut scorer = Self { program, answers, name, context: None };
+        let mut scorer = Self { program, answers, name, context: None, tokens: 0 };
         let load =
             json!({"op": "load", "checkpoint": checkpoint.to_string_lossy(), "base": base.map(Path::to_string_lossy)});
         scorer.context = scorer.ask::<Option<usize>>(&load, "context")?.filter(|&context| context > 0);
@@ -70,8 +73,8 @@ impl Drop for Scorer {
 }
 
 impl Predictor for Scorer {
-    fn nats(&mut self, windows: &[Window], progress: Progress) -> Result<Vec<Vec<f32>>> {
-        let mut all = Vec::new();
+    fn predict(&mut self, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
+        let mut all: Vec<Vec<_>> = Vec::new();
         for group in windows.chunks(WINDOWS_AT_ONCE) {
             // A window ends at its last scored row, so one more token completes it.
             let sequences: Vec<_> = group
@@ -86,10 +89,19 @@ impl Predictor for Scorer {
                 return Err(self.wrong("nats", &"a loss is negative, as a log-probability is"));
             }
             let pick = |(window, nats): (&Window, Vec<Value>)| {
-                window.rows.iter().map(|&row| nats[row].as_f64().unwrap_or(f64::NAN) as f32).collect()
+                let nats = window.rows.iter().map(|&row| nats[row].as_f64().unwrap_or(f64::NAN) as f32);
+                nats.map(|nats| Prediction { nats, ..Prediction::default() }).collect()
             };
             all.extend(group.iter().zip(answer).map(pick));
             progress(all.len() as u64, windows.len() as u64);
+        }
+        // The protocol has no likeliest token, but greedy generation shows it for as long as the text is followed.
+        for (window, predictions) in windows.iter().zip(&mut all).filter(|_| detail == Detail::Likeliest) {
+            let request =
+                Request { input: window.input[..=window.rows[0]].to_vec(), stops: Vec::new(), seed: 0, enough: None };
+            let written = self.generate(&[request], Decoding::greedy(window.targets.len()), self.tokens, progress)?;
+            let followed = shared_length(&window.targets, written[0].as_deref().unwrap_or_default());
+            predictions[..followed].iter_mut().for_each(|prediction| prediction.likeliest = true);
         }
         Ok(all)
     }

@@ -27,6 +27,9 @@ impl LayerCache {
         let held = self.plain.as_ref().map_or(0, |[keys, _]| keys.dims()[0]);
         for span in spans {
             self.rows_of.resize(self.rows_of.len().max(span.slot + 1), Vec::new());
+            if let Some(parent) = span.parent {
+                self.rows_of[span.slot] = self.rows_of[spans[parent].slot].clone();
+            }
             self.rows_of[span.slot].truncate(span.start);
             self.rows_of[span.slot].extend(span.rows.clone().map(|row| held + row));
         }
@@ -60,9 +63,9 @@ impl Engine {
             .iter()
             .flat_map(|span| {
                 span.rows.clone().step_by(max_queries).map(move |top| Span {
-                    slot: span.slot,
                     start: span.start + top - span.rows.start,
                     rows: top..span.rows.end.min(top + max_queries),
+                    ..*span
                 })
             })
             .collect();

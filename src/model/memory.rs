@@ -11,6 +11,8 @@ use crate::weights::Stored;
 /// Tokens in one pass: enough to keep the device busy, and no more.
 const CPU_PASS_TOKENS: usize = 1024;
 const GPU_PASS_TOKENS: usize = 4096;
+/// How many more it may take, where memory allows, to share an opening among more sequences.
+const SHARING_TOKENS: usize = 3072;
 
 /// A streamed layer serves this many tokens each time it is read, so that reading costs about 1% of the time.
 const STREAMED_TOKENS: usize = 8192;
@@ -24,6 +26,8 @@ pub struct Plan {
     pub held_parts: usize,
     pub streamed: bool,
     pub pass_tokens: usize,
+    /// A pass may grow to this, to take in more sequences that share their opening.
+    pub shared_pass_tokens: usize,
     /// Tokens that go through one layer before the next is needed.
     pub round_tokens: usize,
     /// Tokens that the key-value cache may hold.
@@ -56,7 +60,8 @@ impl Plan {
             .map(|dense| dense.weight.shape[usize::from(dense.transposed)])
             .max();
         let widest = widest.unwrap_or(HEAD_BLOCK_ROWS);
-        let working = OVERHEAD_BYTES + pass_tokens * 4 * (8 * spec.hidden + 3 * widest);
+        let pass_token = 4 * (8 * spec.hidden + 3 * widest);
+        let working = OVERHEAD_BYTES + pass_tokens * pass_token;
         let cache_token: usize = spec.layers.iter().map(|layer| 2 * 4 * layer.attention.heads.key_width()).sum();
         let one_sequence = demand.generated_tokens.min(demand.longest_sequence);
 
@@ -68,6 +73,7 @@ impl Plan {
                 held_parts: parts.len(),
                 streamed: false,
                 pass_tokens,
+                shared_pass_tokens: pass_tokens + SHARING_TOKENS.min((budget - whole) / pass_token),
                 round_tokens: pass_tokens,
                 cache_tokens,
                 bytes,
@@ -94,6 +100,7 @@ impl Plan {
             bytes += if fits { part } else { 0 };
             fits
         });
-        Ok(Self { held_parts: fitting.count(), streamed: true, pass_tokens, round_tokens, cache_tokens, bytes })
+        let (held_parts, shared_pass_tokens) = (fitting.count(), pass_tokens);
+        Ok(Self { held_parts, streamed: true, pass_tokens, shared_pass_tokens, round_tokens, cache_tokens, bytes })
     }
 }

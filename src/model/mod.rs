@@ -5,6 +5,7 @@ mod batch;
 mod cpu;
 pub mod device;
 pub mod estimate;
+mod head;
 mod layer;
 mod memory;
 mod nanochat;
@@ -20,14 +21,15 @@ use anyhow::Result;
 use burn::tensor::Tensor;
 
 pub use batch::Batch;
+pub use head::Prediction;
 pub use memory::{Demand, Plan};
 pub use ops::Engine;
 
-use crate::family::spec::{DenseId, Part, TableId};
-use crate::family::{HEAD_BLOCK_ROWS, Rope, Spec};
+use crate::family::spec::{Part, TableId};
+use crate::family::{Rope, Spec};
 use attention::LayerCache;
 use layer::Block;
-use ops::{Angles, to_host};
+use ops::Angles;
 use params::{Params, Table};
 
 pub struct Model {
@@ -48,6 +50,8 @@ pub struct Cache(Vec<LayerCache>);
 pub struct Pass {
     pub batch: Batch,
     pub wanted: Vec<usize>,
+    /// Tokens to score, each with the index in `wanted` of the row that predicts it.
+    pub targets: Vec<(usize, u32)>,
 }
 
 /// A pass on its way through the layers.
@@ -72,39 +76,6 @@ impl Model {
             None => stored.read().map(Table::Held),
         });
         Ok(Self { tables: tables.collect::<Result<_>>()?, spec, plan, engine, held })
-    }
-
-    /// The loss in nats of each pass's targets, one for each wanted row. `tick` is called as the work goes on.
-    pub fn nats(&self, passes: &[Pass], targets: &[Vec<u32>], tick: &mut dyn FnMut()) -> Result<Vec<Vec<f32>>> {
-        let hidden = self.hidden(passes, None, tick)?;
-        // For each pass and each block of the head: the log of its summed exponentials, and the logit at the target's column.
-        let mut columns = vec![(Vec::new(), Vec::new()); passes.len()];
-        self.head(&hidden, |pass, first, logits| {
-            let last = logits.dims()[1] - 1;
-            let within = targets[pass].iter().map(|&target| (target as usize).saturating_sub(first).min(last));
-            columns[pass].1.push(logits.clone().gather(1, self.engine.indices(within).unsqueeze_dim(1)));
-            columns[pass].0.push(self.engine.log_sum_exp(logits));
-        })?;
-        let blocks = self.spec.output.head.len();
-        let each = columns.into_iter().zip(targets).map(|((sums, picked), targets)| {
-            let totals = to_host(self.engine.log_sum_exp(Tensor::cat(sums, 1)));
-            let picked = to_host(Tensor::cat(picked, 1));
-            let rows = totals.iter().zip(picked.chunks(blocks)).zip(targets);
-            rows.map(|((total, picked), &target)| total - picked[target as usize / HEAD_BLOCK_ROWS]).collect()
-        });
-        Ok(each.collect())
-    }
-
-    /// For each wanted row, the logits of the whole vocabulary.
-    pub fn logits(&self, pass: Pass, cache: &mut Cache) -> Result<Vec<Vec<f32>>> {
-        let mut rows: Vec<_> = pass.wanted.iter().map(|_| Vec::with_capacity(self.spec.vocabulary)).collect();
-        let mut blocks = Vec::new();
-        self.head(&self.hidden(&[pass], Some(cache), &mut || ())?, |_, _, logits| blocks.push(logits))?;
-        for block in blocks {
-            let [_, width] = block.dims();
-            rows.iter_mut().zip(to_host(block).chunks(width)).for_each(|(row, part)| row.extend_from_slice(part));
-        }
-        Ok(rows)
     }
 
     fn params(&self, index: usize, part: &Part) -> Result<Arc<Params>> {
@@ -146,7 +117,7 @@ impl Model {
             let is_last = index + 1 == spec.layers.len();
             let mut advanced = Vec::with_capacity(flows.len());
             for mut flow in flows {
-                let Pass { batch, wanted } = flow.pass;
+                let Pass { batch, wanted, .. } = flow.pass;
                 let angles = layer.attention.rope.as_ref().and_then(|rope| flow.angles(engine, rope));
                 let token_values =
                     layer.nanochat.value_embedding.map(|(table, _)| self.lookup(table, &batch.tokens)).transpose()?;
@@ -170,20 +141,6 @@ impl Model {
             params.norm(Some(spec.output.norm), flow.backout.into_iter().fold(flow.x, |x, middle| x - middle))
         };
         Ok(flows.into_iter().map(finish).collect())
-    }
-
-    /// Gives `take` the logits of each pass for each block of the vocabulary, with the block's first id.
-    fn head(&self, hidden: &[Tensor<2>], mut take: impl FnMut(usize, usize, Tensor<2>)) -> Result<()> {
-        for (block, part) in self.spec.output.head.iter().enumerate() {
-            let params = self.params(2 + self.spec.layers.len() + block, part)?;
-            for (pass, x) in hidden.iter().enumerate() {
-                let logits = params.dense(DenseId(0), x.clone());
-                let capped =
-                    self.spec.output.soft_cap.into_iter().fold(logits, |logits, cap| self.engine.soft_cap(logits, cap));
-                take(pass, block * HEAD_BLOCK_ROWS, capped);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -137,6 +137,21 @@ impl Engine {
         (x - largest.clone()).exp().sum_dim(1).log() + largest
     }
 
+    /// Four columns. A row's largest value, the first column that has it, and with `d` each value less the largest,
+    /// the sums of `d·exp(d)` and of `d²·exp(d)`.
+    pub fn describe(&self, x: Tensor<2>) -> Tensor<2> {
+        if self.kernels {
+            return rowwise::describe(&Rows::of(x));
+        }
+        let ([rows, width], largest) = (x.dims(), x.clone().max_dim(1));
+        let below = x - largest.clone();
+        // burn's argmax does not promise the first of equals.
+        let columns = self.matrix((0..width).map(|column| column as f32).collect(), width).expand([rows, width]);
+        let column = columns.mask_fill(below.clone().lower_elem(0.0), width as f32).min_dim(1);
+        let weighted = below.clone().exp() * below.clone();
+        Tensor::cat(vec![largest, column, weighted.clone().sum_dim(1), (weighted * below).sum_dim(1)], 1)
+    }
+
     /// The listed rows, which are in order, or all of them.
     pub fn rows(&self, x: Tensor<2>, keep: Option<&[usize]>) -> Tensor<2> {
         match keep.filter(|keep| keep.len() < x.dims()[0]) {

@@ -98,6 +98,12 @@ fn row_operations_match() {
     }
     assert_same("soft cap", |engine| engine.soft_cap(matrix(engine, 1, 5, 77) * 20.0, 15.0));
     assert_same("log-sum-exp", |engine| engine.log_sum_exp(matrix(engine, 1, 5, 777) * 60.0));
+    for column in 0..4 {
+        // Rounding makes equals, of which the first must be named.
+        assert_same("describe", |engine| {
+            engine.describe((matrix(engine, 1, 5, 777) * 4.0).round()).narrow(1, column, 1)
+        });
+    }
 }
 
 #[test]
@@ -125,5 +131,26 @@ fn attention_matches_with_groups_windows_and_a_cache() {
             });
             Tensor::cat(outputs.collect(), 0)
         });
+    }
+}
+
+#[test]
+fn attention_over_shared_openings_is_that_over_whole_sequences() {
+    // Length, and tokens shared with the one before: within a panel, at its edge, nested, and back to an ancestor.
+    let sequences = [(200, 0), (230, 150), (231, 229), (170, 160), (70, 64), (40, 3), (9, 0), (12, 9)];
+    for (kernels, window) in [(true, None), (true, Some(50)), (false, None)] {
+        let (engine, heads) = (Engine { kernels, ..Engine::cpu() }, Heads { query: 4, key_value: 2, width: 24 });
+        let spec = Attention { window, ..Attention::new(heads, Qkv::Fused(DenseId(0)), DenseId(0)) };
+        let (mut shared, mut whole, mut rows) = (Batch::default(), Batch::default(), Vec::new());
+        for (length, opening) in sequences {
+            shared.branch(&vec![0; length], opening);
+            whole.branch(&vec![0; length], 0);
+            rows.extend((0..length).map(|position| shared.row_at(position)));
+        }
+        let qkv = [(0, 96), (1, 48), (2, 48)].map(|(seed, width)| matrix(&engine, seed, shared.rows(), width));
+        let spread = |x: Tensor<2>| x.select(0, engine.indices(rows.iter().copied()));
+        let expected = engine.attend(&spec, &whole.spans, qkv.clone().map(spread), &mut LayerCache::default());
+        let found = spread(engine.attend(&spec, &shared.spans, qkv, &mut LayerCache::default()));
+        assert!(to_host(found - expected).iter().all(|difference| difference.abs() < 1e-5), "{kernels} {window:?}");
     }
 }

@@ -69,11 +69,13 @@ pub fn report(store: &Store, runs: Vec<Run>) -> Result<Value> {
                 .filter(|checkpoint| !checkpoint.splits.0.is_empty())
                 .map(|checkpoint| checkpoint.step)
         };
+        let tested = || entry.run.checkpoints.iter().filter(|one| !one.tasks.is_empty()).map(|one| one.step);
         let steps = sheet::default_columns(&entry.run)
             .into_iter()
             .map(|checkpoint| checkpoint.step)
             .chain(scored().next())
-            .chain(scored().next_back());
+            .chain(scored().next_back())
+            .chain(tested().next().into_iter().chain(tested().next_back()));
         groups.push(
             steps
                 .chain(entry.run.summary.best_step)
@@ -85,7 +87,7 @@ pub fn report(store: &Store, runs: Vec<Run>) -> Result<Value> {
     let known: Vec<_> = entries.iter().map(|entry| &entry.run).collect();
     for group in groups.into_iter().chain([bests.into_iter().collect()]) {
         for (a, b) in group.iter().flat_map(|a| group.iter().map(move |b| (a, b))).filter(|(a, b)| a != b) {
-            let answer = compare::compare(store, &known, a, b, None)
+            let answer = compare::compare(store, &known, [a, b], None, &[])
                 .map_or_else(|error| json!({"error": format!("{error:#}")}), |found| json!(found));
             answers.insert(format!("compare\n{a}\n{b}"), answer);
         }

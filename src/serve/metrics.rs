@@ -81,6 +81,7 @@ pub fn render(entries: &[Arc<Entry>]) -> prometheus::Result<String> {
     for entry in entries {
         latest(&mut out, &entry.run);
         curves(&mut out, &entry.run);
+        tasks(&mut out, &entry.run);
         standing(&mut out, &entry.run);
         entry.activity.iter().for_each(|activity| work(&mut out, &entry.run.summary.name, activity));
     }
@@ -163,6 +164,25 @@ fn curves(out: &mut Families, run: &Run) {
             let labels = &[("run", run.summary.name.as_str()), ("split", split), ("step", &step)];
             out.gauge("curve_loss_nats", "Loss at one step, for at most 200 steps.", labels, *loss);
             out.gauge("curve_loss_bpb", "Bits per byte at the same steps.", labels, *bpb);
+        }
+    }
+}
+
+fn tasks(out: &mut Families, run: &Run) {
+    for (task, step, figures) in run.latest_tasks() {
+        let labels = &[("run", run.summary.name.as_str()), ("task", task)];
+        out.gauge("task_step", "Step that the task's latest scores describe.", labels, step as f64);
+        out.gauge("task_items", "Items behind those scores.", labels, figures.n as f64);
+        out.gauge("task_shots", "Examples put before each item.", labels, figures.shots.map(|shots| shots as f64));
+        out.gauge("task_info", "Always 1.", &[labels[0], labels[1], ("settings", &figures.settings)], 1.0);
+        for measure in &figures.measures {
+            let (labels, end) = (&[labels[0], labels[1], ("metric", &measure.name)], |end| {
+                measure.interval.map(|ends: [f64; 2]| ends[end])
+            });
+            out.gauge("task_score", "A task's latest score; an accuracy is a share of 1.", labels, measure.value);
+            out.gauge("task_margin", "Its 95% half-width.", labels, measure.margin);
+            out.gauge("task_score_low", "The low end of its 95% interval.", labels, end(0));
+            out.gauge("task_score_high", "The high end of its 95% interval.", labels, end(1));
         }
     }
 }

@@ -120,10 +120,18 @@ async fn generations(State(site): State<Arc<Site>>, Query(asked): Query<Asked>) 
 async fn comparison(State(site): State<Arc<Site>>, Query(Sides { a, b }): Query<Sides>) -> Response {
     from_store(site, move |site, store| {
         let entries = site.board.entries();
-        Ok(match compare::compare(store, &entries.iter().map(|entry| &entry.run).collect::<Vec<_>>(), &a, &b, None) {
-            Ok(found) => Json(found).into_response(),
-            Err(refusal) => Json(serde_json::json!({"error": format!("{refusal:#}")})).into_response(),
-        })
+        Ok(
+            match compare::compare(
+                store,
+                &entries.iter().map(|entry| &entry.run).collect::<Vec<_>>(),
+                [&a, &b],
+                None,
+                &[],
+            ) {
+                Ok(found) => Json(found).into_response(),
+                Err(refusal) => Json(serde_json::json!({"error": format!("{refusal:#}")})).into_response(),
+            },
+        )
     })
     .await
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
+use super::Scores;
 use crate::record::TRAIN;
 use crate::store::{LossRow, SplitRow, Store};
 
@@ -17,8 +18,11 @@ pub struct Curve {
     pub left_off: Vec<i64>,
 }
 
-/// The validation sets in order, then the training set.
-pub struct Curves(pub Vec<Curve>);
+pub struct Curves {
+    /// The validation sets in order, then the training set.
+    pub sets: Vec<Curve>,
+    pub tasks: Scores,
+}
 
 impl Curves {
     pub fn load(store: &Store, run: i64) -> Result<Self> {
@@ -32,16 +36,16 @@ impl Curves {
                 curve.left_off.push(loss.checkpoint);
             }
         }
-        Ok(Self(curves))
+        Ok(Self { sets: curves, tasks: Scores::load(store, run)? })
     }
 
     /// The validation set that decides the verdict.
     pub fn deciding(&self) -> Option<&Curve> {
-        self.0.first().filter(|curve| curve.split.name != TRAIN)
+        self.sets.first().filter(|curve| curve.split.name != TRAIN)
     }
 
     pub fn train(&self) -> Option<&Curve> {
-        self.0.last().filter(|curve| curve.split.name == TRAIN)
+        self.sets.last().filter(|curve| curve.split.name == TRAIN)
     }
 }
 

@@ -5,7 +5,9 @@ pub mod compare;
 mod cross_check;
 mod curves;
 mod judging;
+mod scores;
 pub mod sheet;
+pub mod texts;
 
 use anyhow::Result;
 use serde::{Serialize, Serializer};
@@ -14,10 +16,11 @@ pub use board::{Activity, Board, Entry, Histogram};
 pub use cross_check::cross_check;
 pub use curves::{Curve, Curves};
 pub use judging::{PairedErrors, judge};
+pub use scores::{Scores, with_core};
 
 use crate::fault::{Cause, fault};
 use crate::files;
-use crate::record::{Figures, Logged, SheetHealth, State};
+use crate::record::{Figures, Logged, SheetHealth, State, TaskFigures};
 use crate::stats;
 use crate::store::{CheckpointRow, Progress, RunRow, Store};
 
@@ -26,6 +29,10 @@ use crate::store::{CheckpointRow, Progress, RunRow, Store};
 pub struct Named<T>(pub Vec<(String, T)>);
 
 impl<T> Named<T> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn get(&self, name: &str) -> Option<&T> {
         self.0.iter().find(|(known, _)| known == name).map(|(_, value)| value)
     }
@@ -119,6 +126,8 @@ pub struct Checkpoint {
     /// Present once the prompt sheet has run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sheet: Option<SheetHealth>,
+    #[serde(skip_serializing_if = "Named::is_empty")]
+    pub tasks: Named<TaskFigures>,
 }
 
 impl Run {
@@ -139,12 +148,15 @@ impl Run {
             (&run.conditions, rows.iter().map(|row| Checkpoint::new(row, curves)).collect::<Vec<_>>());
         let mut notes = conditions.waiting.iter().map(|why| format!("Waiting: {why}.")).collect::<Vec<_>>();
         notes.extend(
-            [conditions.pace_note.as_ref().filter(|_| rows.iter().any(|row| row.state == Progress::Pending)), conditions.keep_note.as_ref()]
-                .into_iter()
-                .flatten()
-                .chain(&conditions.data_notes)
-                .chain(&conditions.notes)
-                .cloned(),
+            [
+                conditions.pace_note.as_ref().filter(|_| rows.iter().any(|row| row.state == Progress::Pending)),
+                conditions.keep_note.as_ref(),
+            ]
+            .into_iter()
+            .flatten()
+            .chain(&conditions.data_notes)
+            .chain(&conditions.notes)
+            .cloned(),
         );
         if conditions.counted {
             notes.push("These checkpoints record no step, so each save counts as one.".into());
@@ -156,8 +168,10 @@ impl Run {
             ));
         }
 
+        notes.extend(curves.tasks.note());
+
         let mut sets = Vec::new();
-        for (index, curve) in curves.0.iter().enumerate() {
+        for (index, curve) in curves.sets.iter().enumerate() {
             let (name, protocol) =
                 (&curve.split.name, curve.protocol.as_deref().map(|protocol| store.protocol(protocol)).transpose()?);
             let in_training = store.sample_row(run.id, &curve.split.sample_key)?.and_then(|sample| sample.in_training);
@@ -241,6 +255,20 @@ impl Run {
         self.checkpoints.iter().rfind(|checkpoint| checkpoint.state == Progress::Evaluated)
     }
 
+    /// Each task's figures at the highest step that has them.
+    pub fn latest_tasks(&self) -> Vec<(&str, u64, &TaskFigures)> {
+        let mut latest = Vec::<(&str, _, _)>::new();
+        for checkpoint in &self.checkpoints {
+            for (name, figures) in &checkpoint.tasks.0 {
+                match latest.iter_mut().find(|(known, ..)| known == name) {
+                    Some(entry) => *entry = (name, checkpoint.step, figures),
+                    None => latest.push((name, checkpoint.step, figures)),
+                }
+            }
+        }
+        latest
+    }
+
     /// The loss that decides the verdict: ours, else the trainer's.
     pub fn deciding_loss(&self, checkpoint: &Checkpoint) -> Option<f64> {
         match self.sets.first().filter(|set| set.name != crate::record::TRAIN) {
@@ -252,7 +280,7 @@ impl Run {
 
 impl Checkpoint {
     fn new(row: &CheckpointRow, curves: &Curves) -> Self {
-        let losses = || curves.0.iter().filter_map(|curve| Some((&curve.split.name, curve.losses.get(&row.id)?)));
+        let losses = || curves.sets.iter().filter_map(|curve| Some((&curve.split.name, curve.losses.get(&row.id)?)));
         let first = losses().next().map(|(_, loss)| loss);
         Self {
             id: row.id,
@@ -267,6 +295,7 @@ impl Checkpoint {
             trainer: Some(row.trainer)
                 .filter(|logged| logged.train_loss.or(logged.val_loss).or(logged.val_bpb).is_some()),
             sheet: row.sheet_key.as_ref().map(|_| row.sheet),
+            tasks: curves.tasks.figures(row.id),
         }
     }
 }

@@ -5,6 +5,7 @@ mod columns;
 mod generations;
 mod losses;
 mod runs;
+mod tasks;
 
 use std::fs::File;
 use std::io::Write;
@@ -20,6 +21,7 @@ pub use checkpoints::{CheckpointRow, Progress};
 pub use generations::PromptRow;
 pub use losses::{LossRow, ProtocolRow, SampleRow};
 pub use runs::{Conditions, RunRow, SplitRow};
+pub use tasks::TaskRow;
 
 use crate::fault::refuse;
 use crate::files;

@@ -129,6 +129,7 @@ impl Store {
             return Ok(false);
         }
         self.set_splits(id, &[])?;
+        self.set_tasks(id, &[])?;
         self.execute("DELETE FROM runs WHERE id = ?", [id]).map(|count| count > 0)
     }
 

@@ -135,6 +135,51 @@ CREATE TABLE generations (
     PRIMARY KEY (checkpoint_id, prompt_id)
 ) STRICT;
 
+CREATE TABLE tasks (
+    run_id INTEGER NOT NULL REFERENCES runs,
+    position INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    recipe TEXT NOT NULL,
+    PRIMARY KEY (run_id, name)
+) STRICT;
+
+CREATE TABLE task_items (
+    protocol TEXT PRIMARY KEY,
+    items TEXT NOT NULL
+) STRICT;
+
+CREATE TABLE task_results (
+    id INTEGER PRIMARY KEY,
+    checkpoint_id INTEGER NOT NULL REFERENCES checkpoints,
+    task TEXT NOT NULL,
+    recipe TEXT NOT NULL,
+    protocol TEXT NOT NULL REFERENCES task_items,
+    n INTEGER NOT NULL,
+    shots INTEGER NOT NULL,
+    settings TEXT NOT NULL,
+    measures TEXT NOT NULL,
+    baseline TEXT,
+    device TEXT NOT NULL,
+    precision TEXT NOT NULL,
+    evaluated_at REAL NOT NULL,
+    UNIQUE (checkpoint_id, recipe)
+) STRICT;
+
+CREATE TABLE task_outcomes (
+    result_id INTEGER PRIMARY KEY REFERENCES task_results,
+    outcomes TEXT NOT NULL
+) STRICT;
+
+CREATE VIEW scores AS
+SELECT runs.name AS run, step, task, json_extract(measure.value, '$.name') AS metric,
+       json_extract(measure.value, '$.value') AS score, json_extract(measure.value, '$.margin') AS margin,
+       n, shots, settings, protocol
+FROM runs
+JOIN checkpoints ON checkpoints.run_id = runs.id AND NOT superseded
+JOIN task_results ON checkpoint_id = checkpoints.id
+JOIN tasks ON tasks.run_id = runs.id AND tasks.recipe = task_results.recipe
+JOIN json_each(measures) AS measure;
+
 CREATE VIEW curve AS
 SELECT runs.name AS run, step, split, loss, loss_margin, perplexity, bpb, bpb_margin, bpc, tokens,
        checkpoints.verdict, protocol

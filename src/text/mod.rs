@@ -1,10 +1,11 @@
-//! Text on its way to and from a model: tokenizers, corpora, frozen samples, windows and prompt sheets.
+//! Text on its way to and from a model: tokenizers, corpora, frozen samples, windows, prompt sheets and tasks.
 
 pub mod chat;
 pub mod corpus;
 pub mod sample;
 pub mod sheet;
 pub mod spans;
+pub mod task;
 mod tokenizer;
 mod vocabulary;
 pub mod windows;

@@ -97,14 +97,7 @@ impl Vocabulary {
     /// Adds no special tokens, and neither pads nor truncates.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         match self {
-            Self::Transformers(inner) => {
-                let options = EncodeOptions::no_specials().without_padding().without_truncation();
-                let encoded = inner
-                    .encode(text, &options)
-                    .wait()
-                    .map_err(|error| fault!(Unsupported, "the tokenizer fails: {error}"))?;
-                Ok(encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect())
-            }
+            Self::Transformers(inner) => encode_with(inner, text, EncodeOptions::no_specials()),
             Self::Tiktoken { encoding, .. } => Ok(encoding
                 .encode(text, &Default::default())
                 .map_err(|error| fault!(Unsupported, "the tokenizer fails: {error}"))?
@@ -114,6 +107,14 @@ impl Vocabulary {
                 text.chars().map(|character| ids.get(&character).copied().ok_or_else(|| missing(character))).collect()
             }
         }
+    }
+
+    /// The tokens that it puts before a text when left to itself.
+    pub fn opening(&self) -> Result<Vec<u32>> {
+        let Self::Transformers(inner) = self else { return Ok(self.id("<|bos|>").into_iter().collect()) };
+        let (mut whole, own) = (encode_with(inner, "a", EncodeOptions::default())?, self.encode("a")?);
+        whole.truncate(whole.iter().position(|id| Some(id) == own.first()).unwrap_or(0));
+        Ok(whole)
     }
 
     /// The bytes that the ids stand for. Special tokens are spelt out, or count for nothing.
@@ -148,6 +149,12 @@ impl Vocabulary {
             }
         }
     }
+}
+
+fn encode_with(tokenizer: &tokenizers::Tokenizer, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+    let encoded = tokenizer.encode(text, &options.without_padding().without_truncation()).wait();
+    let encoded = encoded.map_err(|error| fault!(Unsupported, "the tokenizer fails: {error}"))?;
+    Ok(encoded.iter().flat_map(|encoding| encoding.ids()).copied().collect())
 }
 
 /// The `tokenizer.json` that GPT-2's Python tokenizer amounts to. Transformers 4 saves that one as two files.

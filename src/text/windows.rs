@@ -25,6 +25,14 @@ pub struct Window {
     pub targets: Vec<u32>,
 }
 
+impl Window {
+    /// Scores `tokens[from..]`, each given all before it. `from` is at least 1.
+    pub fn ending(tokens: &[u32], from: usize) -> Self {
+        let last = tokens.len() - 1;
+        Self { input: tokens[..last].to_vec(), rows: (from - 1..last).collect(), targets: tokens[from..].to_vec() }
+    }
+}
+
 /// Bytes and code points, also of text whose edges cut a character.
 pub fn measure(bytes: &[u8]) -> (u64, u64) {
     (bytes.len() as u64, bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count() as u64)

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use stepwatch::config::{DeviceChoice, Section, Settings, Turns};
-use stepwatch::eval::{Builtin, Predictor, Subject};
+use stepwatch::eval::{Builtin, Detail, Predictor, Subject};
 use stepwatch::model::{Demand, Model, Plan, device};
 use stepwatch::record::{AnyPath, Document};
 use stepwatch::text::windows::Encoded;
@@ -32,10 +32,10 @@ pub fn token_losses(
         Demand { longest_sequence: context, generated_tokens: 0, budget: u64::MAX },
     )
     .unwrap();
-    let nats = Builtin(Model::load(spec, chosen.engine, plan).unwrap())
-        .nats(&encoded.windows(context), &mut |_, _| ())
+    let predictions = Builtin(Model::load(spec, chosen.engine, plan).unwrap())
+        .predict(&encoded.windows(context), Detail::Loss, &mut |_, _| ())
         .unwrap();
-    (encoded.tokens, nats.concat())
+    (encoded.tokens, predictions.concat().iter().map(|prediction| prediction.nats).collect())
 }
 
 fn matches_pytorch(folder: &Path, expected: &Value, device: DeviceChoice) {

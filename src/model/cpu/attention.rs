@@ -24,6 +24,8 @@ pub struct Cache(Vec<Head>);
 /// Both lists are in the form that the kernel multiplies by.
 #[derive(Default)]
 struct Head {
+    /// The first position here, which starts a panel. Earlier ones are in the head of the span's parent.
+    first: usize,
     /// `[panel of keys][dimension][key]`
     keys: Vec<f32>,
     /// `[panel of dimensions][key][dimension]`
@@ -31,20 +33,29 @@ struct Head {
 }
 
 impl Head {
-    fn write(&mut self, span: &Span, columns: Range<usize>, keys: &Rows, values: &Rows) {
+    fn write(&mut self, span: &Span, spans: &[Span], columns: Range<usize>, keys: &Rows, values: &Rows) {
         let (panel, width) = (panel_width(), columns.len());
-        grow(&mut self.keys, span.end().next_multiple_of(panel) * width);
+        // A panel is never shared in part, so the parent's share of the first one is written again.
+        self.first = span.parent.map_or(0, |_| span.start / panel * panel);
+        let room = (span.end() - self.first).next_multiple_of(panel);
+        grow(&mut self.keys, room * width);
         self.values.resize(width.div_ceil(panel), Vec::new());
-        self.values.iter_mut().for_each(|list| grow(list, span.end().next_multiple_of(panel) * panel));
-        for (row, position) in span.rows.clone().zip(span.start..) {
-            let lines = self.keys[position / panel * panel * width..].chunks_exact_mut(panel);
-            let column = position % panel;
+        self.values.iter_mut().for_each(|list| grow(list, room * panel));
+        for position in span.parent.map_or(span.start, |_| self.first)..span.end() {
+            let (row, at) = (span.row_at(spans, position), position - self.first);
+            let (lines, column) = (self.keys[at / panel * panel * width..].chunks_exact_mut(panel), at % panel);
             lines.zip(&keys.row(row)[columns.clone()]).for_each(|(line, &key)| line[column] = key);
             for (list, part) in self.values.iter_mut().zip(values.row(row)[columns.clone()].chunks(panel)) {
-                list[position * panel..][..part.len()].copy_from_slice(part);
+                list[at * panel..][..part.len()].copy_from_slice(part);
             }
         }
     }
+}
+
+/// The head that holds a position, out of a sequence's own and its ancestors', and the position at which it gives way.
+fn holder<'a>(line: &[&'a Head], position: usize) -> (&'a Head, usize) {
+    let index = line.partition_point(|head| head.first > position);
+    (line[index], index.checked_sub(1).map_or(usize::MAX, |child| line[child].first))
 }
 
 /// Doubling, as `resize` alone would, could leave half of the cache's memory unused.
@@ -61,7 +72,7 @@ pub fn attend(spec: &Attention, spans: &[Span], [queries, keys, values]: &[Rows;
     cache.0.par_iter_mut().enumerate().for_each(|(index, head)| {
         if let Some(Some(span)) = by_slot.get(index / heads.key_value) {
             let left = index % heads.key_value * heads.width;
-            head.write(span, left..left + heads.width, keys, values);
+            head.write(span, spans, left..left + heads.width, keys, values);
         }
     });
 
@@ -76,9 +87,9 @@ pub fn attend(spec: &Attention, spans: &[Span], [queries, keys, values]: &[Rows;
     let mut mixed = vec![0.0; queries.count * queries.width];
     let out = Shared::new(&mut mixed);
     blocks.into_par_iter().with_max_len(16).for_each(|(span, key_head, rows)| {
-        let head = &cache.0[span.slot * heads.key_value + key_head];
+        let line: &Vec<_> = &span.line(spans).map(|span| &cache.0[span.slot * heads.key_value + key_head]).collect();
         SCRATCH.with_borrow_mut(|scratch| {
-            ARCH.dispatch(Block { spec, span, key_head, rows, queries, head, out: &out, scratch })
+            ARCH.dispatch(Block { spec, span, key_head, rows, queries, line, out: &out, scratch })
         });
     });
     super::tensor(mixed, queries.count, queries.width)
@@ -94,7 +105,7 @@ struct Block<'a> {
     key_head: usize,
     rows: Range<usize>,
     queries: &'a Rows,
-    head: &'a Head,
+    line: &'a [&'a Head],
     out: &'a Shared<'a>,
     scratch: &'a mut Vec<f32>,
 }
@@ -125,6 +136,7 @@ impl WithSimd for Block<'_> {
             }
         }
         for key in (0..key_count).step_by(panel) {
+            let (head, _) = holder(self.line, first_key + key);
             for top in (0..count).step_by(MAX_ROWS) {
                 Tile {
                     rows: MAX_ROWS.min(count - top),
@@ -132,12 +144,12 @@ impl WithSimd for Block<'_> {
                     left: &vectors[top * padded..],
                     left_row_stride: padded,
                     left_depth_stride: 1,
-                    panel: &self.head.keys[(first_key + key) * width..],
+                    panel: &head.keys[(first_key + key - head.first) * width..],
                     panel_stride: panel,
                     out: &mut scores[top * stride + key..],
                     out_stride: stride,
                     accumulate: false,
-                    upcoming: bytemuck::cast_slice(&self.head.values[0][..0]),
+                    upcoming: bytemuck::cast_slice(&head.keys[..0]),
                 }
                 .run(simd);
             }
@@ -162,16 +174,19 @@ impl WithSimd for Block<'_> {
             );
         }
 
-        for key in (0..key_count).step_by(BLOCK_KEYS) {
-            for (part, values) in self.head.values.iter().enumerate() {
+        let mut key = 0;
+        while key < key_count {
+            let (head, end) = holder(self.line, first_key + key);
+            let depth = BLOCK_KEYS.min(key_count.min(end - first_key) - key);
+            for (part, values) in head.values.iter().enumerate() {
                 for top in (0..count).step_by(MAX_ROWS) {
                     Tile {
                         rows: MAX_ROWS.min(count - top),
-                        depth: BLOCK_KEYS.min(key_count - key),
+                        depth,
                         left: &scores[top * stride + key..],
                         left_row_stride: stride,
                         left_depth_stride: 1,
-                        panel: &values[(first_key + key) * panel..],
+                        panel: &values[(first_key + key - head.first) * panel..],
                         panel_stride: panel,
                         out: &mut vectors[top * padded + part * panel..],
                         out_stride: padded,
@@ -181,6 +196,7 @@ impl WithSimd for Block<'_> {
                     .run(simd);
                 }
             }
+            key += depth;
         }
         for ((row, vector), total) in self.rows.clone().zip(vectors.chunks_exact(padded)).zip(totals) {
             let (token, column) = place(row);

@@ -135,6 +135,16 @@ pub fn max(values: &[f32]) -> f32 {
     )
 }
 
+/// Where `wanted` first stands, or 0.
+#[inline(always)]
+pub fn position(values: &[f32], wanted: f32) -> usize {
+    let mut first = u32::MAX;
+    for (&value, index) in values.iter().zip(0..values.len() as u32) {
+        first = first.min(if value == wanted { index } else { u32::MAX });
+    }
+    if first == u32::MAX { 0 } else { first as usize }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -102,3 +102,29 @@ pub fn log_sum_exp(x: &Rows) -> Tensor<2> {
     );
     tensor(values, x.count, 1)
 }
+
+/// See `Engine::describe`.
+pub fn describe(x: &Rows) -> Tensor<2> {
+    let values = map_rows(
+        x.count,
+        4,
+        x.width,
+        #[inline(always)]
+        |index, out| {
+            let row = x.row(index);
+            let largest = math::max(row);
+            let first = math::sum(
+                row,
+                #[inline(always)]
+                |value| math::exp(value - largest) * (value - largest),
+            );
+            let second = math::sum(
+                row,
+                #[inline(always)]
+                |value| math::exp(value - largest) * (value - largest) * (value - largest),
+            );
+            out.copy_from_slice(&[largest, math::position(row, largest) as f32, first, second]);
+        },
+    );
+    tensor(values, x.count, 4)
+}

@@ -6,13 +6,13 @@ use std::io::Read;
 use anyhow::{Context, Result};
 use arrow_array::Array;
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Int8Type, Int16Type, Int32Type, Int64Type, UInt16Type, UInt32Type};
+use arrow_array::types::{Float64Type, Int8Type, Int16Type, Int32Type, Int64Type, UInt16Type, UInt32Type};
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::{Field, Row};
 use serde_json::Value;
 
-use super::rows::Rows;
+use super::Rows;
 use crate::fault::fault;
 
 fn damaged(format: &str, error: impl std::fmt::Display) -> anyhow::Error {
@@ -30,7 +30,7 @@ pub(super) fn row_group_start(file: File, offset: u64) -> Result<u64> {
     Ok(starts.clone().filter(|&start| start <= offset).max().or(starts.min()).unwrap_or(0))
 }
 
-pub(super) fn read_parquet(file: File, offset: u64, rows: &mut Rows) -> Result<bool> {
+pub(super) fn read_parquet(file: File, offset: u64, rows: Rows) -> Result<bool> {
     let damaged = |error| damaged("Parquet", error);
     let reader = SerializedFileReader::new(file).map_err(damaged)?;
     let mut number = 0;
@@ -38,7 +38,7 @@ pub(super) fn read_parquet(file: File, offset: u64, rows: &mut Rows) -> Result<b
         let group = reader.get_row_group(index).map_err(damaged)?;
         for row in group.get_row_iter(None).map_err(damaged)? {
             number += 1;
-            if !rows.put(parquet_row(row.map_err(damaged)?)).with_context(|| format!("row {number}"))? {
+            if !rows(parquet_row(row.map_err(damaged)?)).with_context(|| format!("row {number}"))? {
                 return Ok(false);
             }
         }
@@ -53,6 +53,10 @@ fn parquet_row(row: Row) -> Value {
 fn parquet_value(field: Field) -> Value {
     match field {
         Field::Str(text) => text.into(),
+        Field::Bool(flag) => flag.into(),
+        Field::Float(number) => number.into(),
+        Field::Double(number) => number.into(),
+        Field::ULong(number) => number.into(),
         Field::Byte(number) => number.into(),
         Field::Short(number) => number.into(),
         Field::Int(number) => number.into(),
@@ -65,14 +69,14 @@ fn parquet_value(field: Field) -> Value {
     }
 }
 
-pub(super) fn read_arrow(source: impl Read, rows: &mut Rows) -> Result<bool> {
+pub(super) fn read_arrow(source: impl Read, rows: Rows) -> Result<bool> {
     let damaged = |error| damaged("Arrow stream", error);
     let mut number = 0;
     for batch in arrow_ipc::reader::StreamReader::try_new(source, None).map_err(damaged)? {
         let batch = arrow_array::StructArray::from(batch.map_err(damaged)?);
         for index in 0..batch.len() {
             number += 1;
-            if !rows.put(arrow_value(&batch, index)).with_context(|| format!("row {number}"))? {
+            if !rows(arrow_value(&batch, index)).with_context(|| format!("row {number}"))? {
                 return Ok(false);
             }
         }
@@ -108,6 +112,8 @@ fn arrow_value(array: &dyn Array, index: usize) -> Value {
         array.as_string_opt::<i32>(),
         array.as_string_opt::<i64>(),
         array.as_string_view_opt(),
+        array.as_boolean_opt(),
+        array.as_primitive_opt::<Float64Type>(),
         array.as_primitive_opt::<Int8Type>(),
         array.as_primitive_opt::<Int16Type>(),
         array.as_primitive_opt::<Int32Type>(),

@@ -3,6 +3,7 @@
 mod columnar;
 mod plain;
 mod rows;
+mod subset;
 mod tables;
 mod tokens;
 
@@ -13,6 +14,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
+use serde_json::Value;
+
+pub use rows::column;
 
 use crate::fault::refuse;
 use crate::files;
@@ -55,6 +59,9 @@ pub struct Corpus {
     /// Bytes read so far from the files that are read as streams.
     pub bytes_read: Arc<AtomicU64>,
 }
+
+/// Takes each row as it is, and returns whether to go on.
+pub type Rows<'a> = &'a mut dyn FnMut(Value) -> Result<bool>;
 
 /// Takes documents, cut to size, until it wants no more.
 pub struct Sink<'a> {
@@ -181,16 +188,50 @@ impl Corpus {
 
     /// Reads from the first whole document after `offset`, which must be one that [`Shard::entry_point`] gave.
     pub fn read_from(&self, shard: &Shard, offset: u64, sink: &mut Sink) -> Result<bool> {
-        let mut rows = rows::Rows { text_field: self.text_field.as_deref(), sink };
         let read = match shard.kind {
-            Kind::Text => plain::read(self.lines(shard, offset)?, rows.sink),
-            Kind::Json => tables::read_json(self.lines(shard, offset)?, &mut rows),
-            Kind::Delimited => tables::read_delimited(self.lines(shard, 0)?, &mut rows),
-            Kind::Parquet => columnar::read_parquet(files::open(&shard.path)?, offset, &mut rows),
-            Kind::Arrow => columnar::read_arrow(self.stream(shard, 0)?, &mut rows),
-            Kind::Tokens => tokens::read(|offset| self.stream(shard, offset), offset, self.id_width, rows.sink),
+            Kind::Text => plain::read(self.lines(shard, offset)?, sink),
+            Kind::Tokens => tokens::read(|offset| self.stream(shard, offset), offset, self.id_width, sink),
+            _ => self.rows_from(shard, offset, &mut |row| sink.put(rows::document(row, self.text_field.as_deref())?)),
         };
         read.with_context(|| shard.path.display().to_string())
+    }
+
+    /// Reads every row in order. Plain text is one row, or with `lines` one for each line that is not blank.
+    pub fn rows(&self, lines: bool, take: Rows) -> Result<()> {
+        for shard in &self.shards {
+            let mut read = || match shard.kind {
+                Kind::Text if lines => tables::each_line(self.lines(shard, 0)?, &mut |_, line| take(line.into())),
+                Kind::Text => {
+                    let mut whole = Document::Text(String::new());
+                    let mut keep = |document| {
+                        whole = document;
+                        Ok(true)
+                    };
+                    plain::read(self.lines(shard, 0)?, &mut Sink { piece_bytes: usize::MAX, take: &mut keep })?;
+                    take(serde_json::to_value(whole)?["text"].take())
+                }
+                Kind::Tokens => refuse!(Usage, "a file of token ids has no rows; give text, or rows of `input_ids`"),
+                _ => self.rows_from(shard, 0, take),
+            };
+            if !read().with_context(|| shard.path.display().to_string())? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The document of each of its [`rows`](Self::rows), whole, and empty ones too.
+    pub fn documents(&self, lines: bool, take: &mut dyn FnMut(Document) -> Result<()>) -> Result<()> {
+        self.rows(lines, &mut |row| take(rows::document(row, self.text_field.as_deref())?).map(|()| true))
+    }
+
+    fn rows_from(&self, shard: &Shard, offset: u64, rows: Rows) -> Result<bool> {
+        match shard.kind {
+            Kind::Delimited => tables::delimited(self.lines(shard, 0)?)?.read(rows),
+            Kind::Parquet => columnar::read_parquet(files::open(&shard.path)?, offset, rows),
+            Kind::Arrow => columnar::read_arrow(self.stream(shard, 0)?, rows),
+            _ => tables::read_json(self.lines(shard, offset)?, rows),
+        }
     }
 
     fn stream(&self, shard: &Shard, offset: u64) -> Result<Box<dyn Read>> {

@@ -37,7 +37,10 @@ pub(super) fn read(mut source: impl BufRead, sink: &mut Sink) -> Result<bool> {
         }
         source.consume(count);
         if held.len() as u64 > MAX_ROW_BYTES {
-            refuse!(Unsupported, "it is over the limit of 64 MiB for one document; give --sample-bytes a size");
+            refuse!(
+                Unsupported,
+                "it is over the limit of 64 MiB for one document; give --sample-bytes a size, or `score` its --lines"
+            );
         }
 
         // Until the end, a few bytes stay behind: the rest of a character or a line ending may follow.

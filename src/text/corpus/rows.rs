@@ -3,7 +3,6 @@
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use super::Sink;
 use crate::fault::{fault, refuse};
 use crate::record::{Document, Message};
 
@@ -11,24 +10,15 @@ type Row = Map<String, Value>;
 
 const CONVERSATION_COLUMNS: [&str; 3] = ["messages", "conversations", "conversation"];
 
-pub(super) struct Rows<'a, 'b> {
-    pub text_field: Option<&'a str>,
-    pub sink: &'a mut Sink<'b>,
-}
-
-impl Rows<'_, '_> {
-    /// Returns whether the sink wants more.
-    pub fn put(&mut self, row: Value) -> Result<bool> {
-        let document = match row {
-            Value::Object(row) => from_columns(row, self.text_field)?,
-            other => from_value(other)?,
-        };
-        self.sink.put(document)
+pub(super) fn document(row: Value, text_field: Option<&str>) -> Result<Document> {
+    match row {
+        Value::Object(row) => from_columns(row, text_field),
+        other => from_value(other),
     }
 }
 
 /// A column by name. Spreadsheets capitalise them.
-fn column<'a>(row: &'a Row, name: &str) -> Option<&'a Value> {
+pub fn column<'a>(row: &'a Row, name: &str) -> Option<&'a Value> {
     row.get(name).or_else(|| row.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value))
 }
 

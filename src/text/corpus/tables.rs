@@ -7,7 +7,7 @@ use serde::de::{Deserializer, Error, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::MAX_ROW_BYTES;
-use super::rows::Rows;
+use super::Rows;
 use crate::fault::{fault, refuse};
 use crate::files;
 
@@ -21,11 +21,25 @@ pub(super) fn is_array(source: &mut impl BufRead) -> Result<bool> {
     Ok(start.starts_with(b"[") && !first_line_closes)
 }
 
-pub(super) fn read_json(source: impl BufRead, rows: &mut Rows) -> Result<bool> {
+pub(super) fn read_json(source: impl BufRead, rows: Rows) -> Result<bool> {
     let mut source = with_full_buffer(source)?;
     if is_array(&mut source)? {
         return read_array(source, rows);
     }
+    each_line(source, &mut |number, line| {
+        let row = files::parse_json(line.trim()).map_err(|error| {
+            let why = error.to_string().replace(" at line 1 ", " at ");
+            fault!(
+                Corrupt,
+                "line {number} is not JSON ({why}); each line must be one whole row, or the file one array of rows"
+            )
+        })?;
+        rows(row).with_context(|| format!("line {number}"))
+    })
+}
+
+/// Gives `take` each line that is not blank, with its number and without its ending, for as long as it returns true.
+pub(super) fn each_line(mut source: impl BufRead, take: &mut dyn FnMut(u64, &str) -> Result<bool>) -> Result<bool> {
     let mut line = String::new();
     for number in 1.. {
         line.clear();
@@ -38,18 +52,8 @@ pub(super) fn read_json(source: impl BufRead, rows: &mut Rows) -> Result<bool> {
             _ => {}
         }
         // Files joined with `cat` keep each one's byte-order mark.
-        let text = line.trim_start_matches('\u{feff}').trim();
-        if text.is_empty() {
-            continue;
-        }
-        let row = files::parse_json(text).map_err(|error| {
-            let why = error.to_string().replace(" at line 1 ", " at ");
-            fault!(
-                Corrupt,
-                "line {number} is not JSON ({why}); each line must be one whole row, or the file one array of rows"
-            )
-        })?;
-        if !rows.put(row).with_context(at)? {
+        let text = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        if !text.trim().is_empty() && !take(number, text)? {
             return Ok(false);
         }
     }
@@ -57,19 +61,19 @@ pub(super) fn read_json(source: impl BufRead, rows: &mut Rows) -> Result<bool> {
 }
 
 /// A decoder may hand over a few bytes at a time, and the start of a file says how to read it.
-fn with_full_buffer(mut source: impl BufRead) -> Result<impl BufRead> {
+pub(super) fn with_full_buffer(mut source: impl BufRead) -> Result<impl BufRead> {
     let mut start = Vec::new();
     source.by_ref().take(64 << 10).read_to_end(&mut start)?;
     Ok(std::io::Cursor::new(start).chain(source))
 }
 
-fn read_array(source: impl Read, rows: &mut Rows) -> Result<bool> {
+pub(super) fn read_array(source: impl Read, rows: Rows) -> Result<bool> {
     /// Leaves the reason in `stopped` when it ends before the array does.
-    struct Each<'a, 'b, 'c> {
-        rows: &'a mut Rows<'b, 'c>,
+    struct Each<'a, 'b> {
+        rows: Rows<'b>,
         stopped: &'a mut Option<Result<bool>>,
     }
-    impl<'de> Visitor<'de> for Each<'_, '_, '_> {
+    impl<'de> Visitor<'de> for Each<'_, '_> {
         type Value = ();
 
         fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -79,7 +83,7 @@ fn read_array(source: impl Read, rows: &mut Rows) -> Result<bool> {
         fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<(), A::Error> {
             for number in 1.. {
                 let Some(row) = array.next_element()? else { break };
-                let put = self.rows.put(row).with_context(|| format!("row {number}"));
+                let put = (self.rows)(row).with_context(|| format!("row {number}"));
                 if !matches!(put, Ok(true)) {
                     *self.stopped = Some(put);
                     return Err(A::Error::custom("stopped"));
@@ -95,40 +99,49 @@ fn read_array(source: impl Read, rows: &mut Rows) -> Result<bool> {
     })
 }
 
-pub(super) fn read_delimited(source: impl BufRead, rows: &mut Rows) -> Result<bool> {
+/// A table under a line of column names.
+pub(super) struct Delimited<R> {
+    reader: csv::Reader<R>,
+    pub delimiter: Option<u8>,
+    pub columns: csv::StringRecord,
+}
+
+const DELIMITED_HINT: &str = "the first line must name the columns, and text that holds the delimiter must be quoted";
+
+pub(super) fn delimited(source: impl BufRead) -> Result<Delimited<impl Read>> {
     let mut source = with_full_buffer(source)?;
     let header = source.fill_buf()?.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
     let delimiter = files::delimiter(header);
-    let damaged = |error: csv::Error| {
-        fault!(
-            Corrupt,
-            "{error}; the first line must name the columns, and text that holds the delimiter must be quoted"
-        )
-    };
     // With one column, no character is a delimiter.
     let mut reader = csv::ReaderBuilder::new().delimiter(delimiter.unwrap_or(0)).flexible(true).from_reader(source);
-    let columns = reader.headers().map_err(damaged)?.clone();
-    for record in reader.records() {
-        let record = record.map_err(damaged)?;
-        let line = record.position().map_or(0, csv::Position::line);
-        if record.iter().all(|cell| cell.trim().is_empty()) {
-            continue;
-        }
-        if record.len() < columns.len() || record.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
-            refuse!(
-                Corrupt,
-                "line {line} has {} cells under {} column names; the first line must name the columns, and text that holds the delimiter must be quoted",
-                record.len(),
-                columns.len()
-            );
-        }
-        let row = columns
-            .iter()
-            .zip(&record)
-            .map(|(column, cell)| (column.trim().to_owned(), Value::from(cell.replace("\r\n", "\n"))));
-        if !rows.put(row.collect()).with_context(|| format!("line {line}"))? {
-            return Ok(false);
-        }
+    let columns = reader.headers().map_err(|error| fault!(Corrupt, "{error}; {DELIMITED_HINT}"))?.clone();
+    Ok(Delimited { reader, delimiter, columns })
+}
+
+impl<R: Read> Delimited<R> {
+    /// Those that are not blank.
+    pub fn records(&mut self) -> impl Iterator<Item = Result<csv::StringRecord>> {
+        let records =
+            self.reader.records().map(|record| record.map_err(|error| fault!(Corrupt, "{error}; {DELIMITED_HINT}")));
+        records.filter(|record| !record.as_ref().is_ok_and(|record| record.iter().all(|cell| cell.trim().is_empty())))
     }
-    Ok(true)
+
+    pub fn read(mut self, rows: Rows) -> Result<bool> {
+        let columns = self.columns.clone();
+        for record in self.records() {
+            let record = record?;
+            let (line, cells, names) = (record.position().map_or(0, csv::Position::line), record.len(), columns.len());
+            if cells < names || record.iter().skip(names).any(|cell| !cell.is_empty()) {
+                refuse!(Corrupt, "line {line} has {cells} cells under {names} column names; {DELIMITED_HINT}");
+            }
+            let row = columns
+                .iter()
+                .zip(&record)
+                .map(|(column, cell)| (column.trim().to_owned(), Value::from(cell.replace("\r\n", "\n"))));
+            if !rows(row.collect()).with_context(|| format!("line {line}"))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
 }

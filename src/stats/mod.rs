@@ -1,5 +1,8 @@
 //! Losses and their sampling error. Tokens of one document are correlated, so the unit is the document.
 
+pub mod ranks;
+pub mod tasks;
+
 use std::f64::consts::LN_2;
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
@@ -28,6 +31,12 @@ impl Ratio {
     /// The 95% half-width.
     pub fn margin(&self) -> Option<f64> {
         self.standard_error.map(|error| error * t_95(self.units as f64 - 1.0))
+    }
+
+    /// The two-sided chance of a value this far from zero, were the true one zero.
+    pub fn p_value(&self) -> Option<f64> {
+        let (error, t) = (self.standard_error?, StudentsT::new(0.0, 1.0, self.units as f64 - 1.0).ok()?);
+        Some(if self.value == 0.0 { 1.0 } else { 2.0 * t.sf((self.value / error).abs()) })
     }
 
     /// How many times as many units would tell a value of this size from zero, four times out of five.

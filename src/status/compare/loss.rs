@@ -1,31 +1,19 @@
-//! Whether one checkpoint, run or recipe is better than another, on the same text.
+//! Comparing by bits per byte on the same text.
 
 use std::f64::consts::LN_2;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Curves, Run};
+use super::{Answer, members, name_of, spread};
 use crate::fault::{fault, refuse};
-use crate::files;
-use crate::record::{Document, Unit};
+use crate::record::Unit;
 use crate::stats::{self, Ratio};
-use crate::store::Store;
+use crate::status::{Curves, Run};
+use crate::store::{Progress, Store};
 
-/// Documents listed on each side, and the characters shown of each.
+/// Documents listed on each side.
 const MOVERS: usize = 5;
-const EXCERPT: usize = 120;
-
-/// What B is, against A.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Answer {
-    Better,
-    Worse,
-    CannotTell,
-    /// The difference is no larger than that between seeds of one recipe.
-    NotShown,
-}
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -85,40 +73,6 @@ pub struct Mover {
     pub difference: f64,
 }
 
-/// `wanted` is a run, a group or several runs joined by commas, then perhaps `@STEP` or `@best`.
-fn members<'a>(runs: &[&'a Run], wanted: &str) -> Result<Vec<(&'a Run, u64)>> {
-    let named = |name: &str| {
-        let path = files::canonical(&std::path::absolute(name).unwrap_or_default());
-        let tests: [&dyn Fn(&Run) -> bool; 3] =
-            [&|run| run.summary.name == name, &|run| run.summary.group.as_deref() == Some(name), &|run| {
-                path == std::path::Path::new(&run.summary.path)
-            }];
-        tests
-            .iter()
-            .map(|test| runs.iter().copied().filter(|run| test(run)).collect::<Vec<_>>())
-            .find(|found| !found.is_empty())
-    };
-    let (name, step) = wanted.rsplit_once('@').filter(|_| named(wanted).is_none()).unwrap_or((wanted, "latest"));
-    let Some(found) = named(name) else {
-        if wanted.contains(',') {
-            return Ok(wanted.split(',').map(|part| members(runs, part)).collect::<Result<Vec<_>>>()?.concat());
-        }
-        let names: Vec<_> = runs.iter().map(|run| run.summary.name.as_str()).collect();
-        refuse!(Other, "there is no run or group named {name}; there are: {}", names.join(", "));
-    };
-    let at = |run: &'a Run| {
-        let step = match step {
-            "latest" => run.latest().map(|checkpoint| checkpoint.step),
-            "best" => run.summary.best_step,
-            number => Some(
-                number.parse().map_err(|_| fault!(Usage, "{number} is not a step; write RUN, RUN@500 or RUN@best"))?,
-            ),
-        };
-        Ok((run, step.ok_or_else(|| fault!(Other, "{} has no scored checkpoint yet", run.summary.name))?))
-    };
-    found.into_iter().map(at).collect()
-}
-
 /// Windows differ between tokenizers, so they are summed into their documents.
 fn by_document(units: &[Unit]) -> Vec<Unit> {
     let sum = |all: Unit, next: &Unit| Unit {
@@ -132,7 +86,7 @@ fn by_document(units: &[Unit]) -> Vec<Unit> {
 
 fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Member, Vec<Unit>)> {
     let (name, curves) = (&run.summary.name, Curves::load(store, run.summary.id)?);
-    let curve = split.map_or(curves.deciding(), |split| curves.0.iter().find(|curve| curve.split.name == split));
+    let curve = split.map_or(curves.deciding(), |split| curves.sets.iter().find(|curve| curve.split.name == split));
     let curve = curve.ok_or_else(|| {
         fault!(Other, "{name} is not scored on {}; watch it with --val", split.unwrap_or("any validation set"))
     })?;
@@ -170,22 +124,19 @@ impl Side {
             ..*unit
         };
         let units: Vec<_> = each[0].iter().enumerate().map(mean).collect();
-        let name =
-            if let [only] = &checkpoints[..] { format!("{}@{}", only.run, only.step) } else { wanted.to_owned() };
+        let name = name_of(wanted, checkpoints.iter().map(|member| (member.run.as_str(), member.step)));
         let figure = bits_per_byte(&units);
         Self { name, bpb: figure.value, bpb_margin: figure.margin(), checkpoints, units }
-    }
-
-    fn spread(&self) -> Option<f64> {
-        let figures = || self.checkpoints.iter().map(|member| member.bpb);
-        (self.checkpoints.len() > 1).then(|| figures().fold(f64::MIN, f64::max) - figures().fold(f64::MAX, f64::min))
     }
 }
 
 /// `split` defaults to each run's deciding set.
 pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&str>) -> Result<Comparison> {
     let side = |wanted: &str| {
-        members(runs, wanted)?.into_iter().map(|(run, step)| load(store, run, step, split)).collect::<Result<Vec<_>>>()
+        members(runs, wanted, |checkpoint| checkpoint.state == Progress::Evaluated)?
+            .into_iter()
+            .map(|(run, step)| load(store, run, step, split))
+            .collect::<Result<Vec<_>>>()
     };
     let (loaded_a, loaded_b) = (side(a)?, side(b)?);
     let ((first, first_units), all) = (&loaded_a[0], || loaded_a.iter().chain(&loaded_b));
@@ -208,8 +159,11 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
     let changes: Vec<_> = a.units.iter().zip(&b.units).map(|(a, b)| Unit { nats: b.nats - a.nats, ..*a }).collect();
     let (paired, bytes) =
         (stats::paired_bits_per_byte(&a.units, &b.units), changes.iter().map(|unit| unit.bytes).sum::<u64>());
-    let (difference, margin, seed_spread) =
-        (paired.value, paired.margin(), a.spread().into_iter().chain(b.spread()).reduce(f64::max));
+    let (difference, margin, seed_spread) = (
+        paired.value,
+        paired.margin(),
+        spread([&a, &b].map(|side| side.checkpoints.iter().map(|member| member.bpb).collect())),
+    );
     let answer = match margin {
         _ if seed_spread.is_some_and(|spread| difference.abs() <= spread) => Answer::NotShown,
         Some(margin) if difference < -margin => Answer::Better,
@@ -223,7 +177,7 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
     moved.retain(|unit| unit.bytes > 0);
     let mover = |unit: &Unit| Mover {
         index: unit.document,
-        text: excerpt(&texts[unit.document]),
+        text: texts[unit.document].excerpt(),
         difference: bits_per_byte(&[*unit]).value,
     };
     moved.sort_by(|x, y| (x.nats / x.bytes as f64).total_cmp(&(y.nats / y.bytes as f64)));
@@ -231,7 +185,7 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
         method: format!(
             "Paired by {}, on {documents} document{} ({bytes} bytes) of {split}.{}",
             if changes.len() > documents { "window" } else { "document" },
-if documents == 1 { "" } else { "s" },
+            if documents == 1 { "" } else { "s" },
             if contexts_differ { " The context lengths differ, which favours the longer." } else { "" }
         ),
         most_worse: moved.iter().rev().take(MOVERS).filter(|unit| unit.nats > 0.0).map(mover).collect(),
@@ -280,16 +234,4 @@ impl Comparison {
             }
         }
     }
-}
-
-fn excerpt(document: &Document) -> String {
-    let text = match document {
-        Document::Text(text) | Document::Completion(text, _) => text,
-        Document::Chat(messages) => {
-            messages.iter().find(|message| message.role != "system").map_or("", |message| &message.content)
-        }
-        Document::Tokens(ids) => return format!("{} token ids, from {:?}", ids.len(), &ids[..ids.len().min(6)]),
-    };
-    let mut characters = text.trim_start().chars();
-    characters.by_ref().take(EXCERPT).collect::<String>() + if characters.next().is_some() { "…" } else { "" }
 }

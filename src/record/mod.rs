@@ -1,10 +1,14 @@
 //! The results that workers produce and the store keeps.
 
+mod task;
+
 use std::ops::{Deref, Range};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+pub use task::{Baseline, Measure, Measures, Outcome, Question, TaskFigures, TaskResult};
 
 /// The name of the training split, which no validation set may take.
 pub const TRAIN: &str = "train";
@@ -87,6 +91,20 @@ pub enum Document {
     Chat(Vec<Message>),
     /// A prompt and its completion: one exchange for a chat model, running text for any other.
     Completion(String, String),
+}
+
+impl Document {
+    /// Enough to know it by.
+    pub fn excerpt(&self) -> String {
+        let text = match self {
+            Self::Text(text) | Self::Completion(text, _) => text,
+            Self::Chat(messages) => {
+                messages.iter().find(|message| message.role != "system").map_or("", |message| &message.content)
+            }
+            Self::Tokens(ids) => return format!("{} token ids, from {:?}", ids.len(), &ids[..ids.len().min(6)]),
+        };
+        crate::escape::excerpt(text.trim_start(), 120)
+    }
 }
 
 /// The frozen text on which every checkpoint of a run is scored.
@@ -207,6 +225,10 @@ pub struct Decoding {
 }
 
 impl Decoding {
+    pub fn greedy(max_new_tokens: usize) -> Self {
+        Self { max_new_tokens, temperature: 0.0, seed: 0, ignore_eos: false }
+    }
+
     /// Equal for two generations exactly when prompt and settings were the same.
     pub fn protocol(&self, prompt: &Prompt) -> String {
         digest(&(self, &prompt.text, &prompt.messages, &prompt.expected))
@@ -297,4 +319,15 @@ impl State {
     pub fn alerts(self) -> bool {
         matches!(self, Self::Diverged | Self::Overfitting | Self::ValRising)
     }
+}
+
+/// How likely the model finds one document.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TextScore {
+    pub unit: Unit,
+    /// Its first characters.
+    pub excerpt: String,
+    /// The means of its least likely tokens' log-probabilities and standard scores, if they were asked for and exist.
+    pub min_k: Option<f64>,
+    pub min_k_plus: Option<f64>,
 }
