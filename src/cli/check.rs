@@ -151,7 +151,7 @@ fn describe(findings: &Findings) -> String {
         for (task, items, shots) in &setup.tasks {
             add("task", format!("{task}: {items} items with {shots} shots, in the time that is left over"));
         }
-        add("device", format!("{} in {}, since {}", setup.device_name(), setup.precision, setup.device_reason));
+        add("device", format!("{}, since {}", setup.device_name(), setup.device_reason));
         if let Some((seconds, bytes)) = setup.estimated_seconds.zip(setup.memory_bytes) {
             let streamed = if setup.streamed { ", reading a layer at a time" } else { "" };
             add(

@@ -46,8 +46,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         )
     })?;
     output.print(&found, || {
-        let (lay_out, safe): (fn(&[Vec<String>]) -> String, fn(&str) -> String) =
-            if args.markdown { (markdown_table, markdown) } else { (table::columns, printable) };
+        let lay_out = if args.markdown { markdown_table } else { table::columns };
+        let safe = if args.markdown { markdown } else { printable };
         let tasks = || found.tasks.0.iter().filter_map(|(name, task)| if let Compared::Found(found) = task { Some((name.as_str(), &**found)) } else { None });
         let mut parts = Vec::from_iter(found.loss.as_ref().map(if args.markdown { publish } else { describe }));
         if tasks().next().is_some() {

@@ -161,7 +161,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         path: checkpoint.path.display().to_string(),
         device: setup.device.clone(),
         adapter: setup.adapter.clone(),
-        precision: setup.precision.clone(),
+        precision: losses.first().map_or(&setup.precision, |scored| &scored.precision).clone(),
         context: setup.context,
         splits,
         trainer,
@@ -173,7 +173,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
 
 fn describe(document: &Document, setup: &Setup) -> String {
     let step = document.step.map_or(String::new(), |step| format!(", step {step}"));
-    let how = format!("{}; context {}; {} on {}", setup.model, setup.context, setup.precision, setup.device_name());
+    let how = format!("{}; context {}; {} on {}", setup.model, setup.context, document.precision, setup.device_name());
     let mut parts = vec![format!("{}{step}\n{}\n", printable(&document.path), printable(&how))];
     let row = |(name, figures): &(String, Figures)| {
         let (perplexity, bpc) = (

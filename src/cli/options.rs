@@ -65,7 +65,7 @@ pub struct EvalOptions {
     /// auto takes a GPU only if no other process is computing on it [default: auto]
     #[arg(long, value_name = "auto|cpu|gpu[:N]", help_heading = "Machine")]
     device: Option<DeviceChoice>,
-    /// Both compute in f32
+    /// auto computes losses in bf16 where that is faster and moves them by under 0.1% [default: auto]
     #[arg(long, help_heading = "Machine", value_parser = PossibleValuesParser::new(["auto", "f32"]).map(|name| if name == "f32" { Precision::F32 } else { Precision::Auto }))]
     precision: Option<Precision>,
     /// [default: the idle cores for watch, all cores otherwise]

@@ -74,10 +74,11 @@ impl fmt::Display for DeviceChoice {
     }
 }
 
-/// Every device computes in f32, so both values mean that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+/// `Auto` lets losses be computed in bf16. All else is always f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Precision {
+    #[default]
     Auto,
     F32,
 }

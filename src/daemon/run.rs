@@ -12,7 +12,7 @@ use super::tensorboard::EventFile;
 use super::{hook, order};
 use crate::config::{RunConfig, Split};
 use crate::job::{Begun, Job, Purpose, Sheet, TaskOrder};
-use crate::record::{AnyPath, TRAIN, digest};
+use crate::record::{AnyPath, BF16, TRAIN, digest};
 use crate::status::{self, Activity, Board, Curves, PairedErrors};
 use crate::store::{CheckpointRow, Progress, RunRow, Store};
 use crate::text::corpus::Corpus;
@@ -296,6 +296,10 @@ impl Run {
         let mut settings = self.wanted.config.settings.clone();
         if self.retry(row).is_some_and(|retry| retry.on_cpu) {
             settings.device = crate::config::DeviceChoice::Cpu;
+        }
+        // A run keeps one precision where it can, and f32 can always be kept.
+        if self.curves.sets.iter().flat_map(|curve| curve.losses.values()).any(|loss| loss.precision != BF16) {
+            settings.precision = crate::config::Precision::F32;
         }
         let mut sheet = self.wanted.sheet.clone().filter(|_| row.sheet_key != self.wanted.sheet_key());
         if let Some(sheet) = &mut sheet {

@@ -7,8 +7,8 @@ use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64;
 use rayon::prelude::*;
 
-use super::{Detail, Predictor, Progress, Request, packing};
-use crate::model::{Cache, Model, Pass, Prediction};
+use super::{Detail, Predictor, Progress, Request, packing, precision};
+use crate::model::{self, Cache, Model, Pass, Prediction};
 use crate::record::Decoding;
 use crate::text::windows::Window;
 
@@ -30,23 +30,31 @@ fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<us
     runs
 }
 
+pub fn predict(model: &Model, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
+    let mut predictions = vec![Vec::new(); windows.len()];
+    let packs = packing::pack(windows, model);
+    let (mut done, total) = (0, (packs.len() * model.spec.layers.len()) as u64);
+    let mut tick = || {
+        done += 1;
+        progress(done, total);
+    };
+    for round in runs_within(packs.iter().map(|pack| pack.tokens), model.plan.round_tokens) {
+        let passes: Vec<_> = packs[round.clone()].iter().map(|pack| pack.pass(windows)).collect();
+        let mut scored = model.predict(&passes, detail != Detail::Loss, &mut tick)?.into_iter().flatten();
+        for &(index, _) in packs[round].iter().flat_map(|pack| &pack.members) {
+            predictions[index] = scored.by_ref().take(windows[index].targets.len()).collect();
+        }
+    }
+    Ok(predictions)
+}
+
 impl Predictor for Builtin {
     fn predict(&mut self, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
-        let (model, mut predictions) = (&self.0, vec![Vec::new(); windows.len()]);
-        let packs = packing::pack(windows, model);
-        let (mut done, total) = (0, (packs.len() * model.spec.layers.len()) as u64);
-        let mut tick = || {
-            done += 1;
-            progress(done, total);
-        };
-        for round in runs_within(packs.iter().map(|pack| pack.tokens), model.plan.round_tokens) {
-            let passes: Vec<_> = packs[round.clone()].iter().map(|pack| pack.pass(windows)).collect();
-            let mut scored = model.predict(&passes, detail != Detail::Loss, &mut tick)?.into_iter().flatten();
-            for &(index, _) in packs[round].iter().flat_map(|pack| &pack.members) {
-                predictions[index] = scored.by_ref().take(windows[index].targets.len()).collect();
-            }
-        }
-        Ok(predictions)
+        predict(&self.0, windows, detail, progress)
+    }
+
+    fn losses_in_bf16(&mut self, windows: &[Window], progress: Progress) -> Result<Option<Vec<Vec<Prediction>>>> {
+        precision::in_bf16(&self.0, windows, progress)
     }
 
     fn generate(
@@ -139,13 +147,7 @@ impl Builtin {
 
 /// The likeliest token, the first of equals, or a draw at the temperature. None if a logit is not finite.
 fn choose(logits: &[f32], temperature: f64, random: &mut Pcg64) -> Option<u32> {
-    let (mut best, mut largest, mut finite) = (0, f32::NEG_INFINITY, true);
-    for (token, &logit) in logits.iter().enumerate() {
-        finite &= logit.is_finite();
-        if logit > largest {
-            (best, largest) = (token, logit);
-        }
-    }
+    let (mut best, largest, finite) = model::largest(logits);
     if finite && temperature > 0.0 {
         let weights: Vec<_> = logits.iter().map(|logit| (f64::from(logit - largest) / temperature).exp()).collect();
         let mut left = random.random::<f64>() * weights.iter().sum::<f64>();

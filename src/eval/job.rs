@@ -6,13 +6,13 @@ use super::loading::{self, Sizes};
 use super::scorer::Scorer;
 use super::worker::{emit, progress};
 use super::{Builtin, Detail, Limits, Predictor, Subject, generation, loss, resources, tasks, texts};
-use crate::config::DeviceChoice;
+use crate::config::{DeviceChoice, Precision};
 use crate::family::Spec;
 use crate::fault::refuse;
 use crate::job::{Event, Job, Purpose, Setup};
 use crate::layout::Stamp;
 use crate::model::estimate::Workload;
-use crate::record::TaskResult;
+use crate::record::{BF16, TaskResult};
 use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
 use crate::weights;
@@ -176,8 +176,15 @@ impl<'a> Work<'a> {
         let corpus = |path| Corpus::open(path, settings.text_field.as_deref(), tokenizer.size());
 
         let windows: Vec<_> = self.splits.iter().flat_map(|split| split.windows.iter().cloned()).collect();
-        let mut predictions = model.predict(&windows, Detail::Loss, &mut progress("scoring"))?.into_iter();
-        let losses: Vec<_> = self.splits.into_iter().map(|split| split.finish(&mut predictions)).collect();
+        let mut progress_of_losses = progress("scoring");
+        let quick =
+            (settings.precision == Precision::Auto).then(|| model.losses_in_bf16(&windows, &mut progress_of_losses));
+        let (predictions, precision) = match quick.transpose()?.flatten() {
+            Some(predictions) => (predictions, BF16),
+            None => (model.predict(&windows, Detail::Loss, &mut progress_of_losses)?, setup.precision.as_str()),
+        };
+        let mut predictions = predictions.into_iter();
+        let losses: Vec<_> = self.splits.into_iter().map(|split| split.finish(&mut predictions, precision)).collect();
         if setup.adapter.is_some()
             && losses.iter().flat_map(|scored| &scored.units).any(|unit| !unit.nats.is_finite())
             && settings.device == DeviceChoice::Auto

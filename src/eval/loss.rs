@@ -61,7 +61,7 @@ pub struct Prepared {
     pub windows: Vec<Window>,
     /// For each window, the index of its unit.
     unit_of: Vec<usize>,
-    /// With all but the nats filled in.
+    /// With all but the nats and their precision filled in.
     scored: Scored,
 }
 
@@ -110,7 +110,11 @@ impl Prepared {
         }
         let text_hash = digest(&(&sample.documents, settings.turns));
         let protocol = digest(&(SCORING_VERSION, &text_hash, &windows, also));
-        Ok(Self { windows, unit_of, scored: Scored { split: split.name.clone(), protocol, text_hash, context, units } })
+        Ok(Self {
+            windows,
+            unit_of,
+            scored: Scored { split: split.name.clone(), protocol, text_hash, context, precision: String::new(), units },
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -122,10 +126,10 @@ impl Prepared {
     }
 
     /// Takes the losses of its windows from `predictions`.
-    pub fn finish(mut self, predictions: &mut impl Iterator<Item = Vec<Prediction>>) -> Scored {
+    pub fn finish(mut self, predictions: &mut impl Iterator<Item = Vec<Prediction>>, precision: &str) -> Scored {
         for (&unit, window) in self.unit_of.iter().zip(predictions) {
             self.scored.units[unit].nats += total_nats(&window);
         }
-        self.scored
+        Scored { precision: precision.into(), ..self.scored }
     }
 }

@@ -6,6 +6,7 @@ mod job;
 mod loading;
 mod loss;
 mod packing;
+mod precision;
 mod resources;
 mod scorer;
 mod subject;
@@ -83,6 +84,11 @@ pub struct Request<'a> {
 pub trait Predictor {
     /// For each window, one for each of its targets.
     fn predict(&mut self, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>>;
+
+    /// The same losses sooner, or none if that cannot be done well.
+    fn losses_in_bf16(&mut self, _: &[Window], _: Progress) -> Result<Option<Vec<Vec<Prediction>>>> {
+        Ok(None)
+    }
 
     /// For each request, the new tokens, with the stop token if one came; none if the model's output was not finite.
     /// Only ids below `tokens` are chosen.

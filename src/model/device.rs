@@ -69,7 +69,7 @@ pub fn choose(choice: DeviceChoice, beside_trainer: bool, slot: usize) -> Result
     let take = |(info, kind): &(AdapterInfo, DeviceKind), reason: &str, borrow: bool| {
         let card = Card::at(&info.device_pci_bus_id);
         Chosen {
-            engine: Engine { device: Device::vulkan(kind.clone()), kernels: false },
+            engine: Engine::plain(Device::vulkan(kind.clone())),
             adapter: Some(describe(info)),
             reason: reason.to_owned(),
             free_bytes: card.memory().map(|(_, free)| free),

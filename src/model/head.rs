@@ -6,7 +6,6 @@ use burn::tensor::Tensor;
 use super::ops::to_host;
 use super::{Cache, Model, Pass};
 use crate::family::HEAD_BLOCK_ROWS;
-use crate::family::spec::DenseId;
 
 /// Keeps a certain prediction's deviation from being zero.
 const LEAST_VARIANCE: f64 = 1e-12;
@@ -80,7 +79,7 @@ impl Model {
         for (block, part) in self.spec.output.head.iter().enumerate() {
             let params = self.params(2 + self.spec.layers.len() + block, part)?;
             for (pass, x) in hidden.iter().enumerate() {
-                let logits = params.dense(DenseId(0), x.clone());
+                let logits = params.logits(x.clone());
                 let capped =
                     self.spec.output.soft_cap.into_iter().fold(logits, |logits, cap| self.engine.soft_cap(logits, cap));
                 take(pass, block * HEAD_BLOCK_ROWS, capped);

@@ -1,5 +1,8 @@
 //! Row-wise operations, each as plain burn operations and as a call to its CPU kernel.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use burn::tensor::{Device, Int, Tensor, TensorData, activation};
 
 use super::batch::Batch;
@@ -13,6 +16,8 @@ pub struct Engine {
     pub device: Device,
     /// Whether the CPU kernels stand in for burn's own operations.
     pub kernels: bool,
+    /// Whether the kernels now multiply by weights in bf16. All copies of an engine share it.
+    pub(super) bf16: Arc<AtomicBool>,
 }
 
 /// Cosines and sines for each token of a batch, one column a rotated pair.
@@ -43,7 +48,11 @@ pub fn activate(x: Tensor<2>, kind: Activation) -> Tensor<2> {
 
 impl Engine {
     pub fn cpu() -> Self {
-        Self { device: Device::flex(), kernels: true }
+        Self { kernels: true, ..Self::plain(Device::flex()) }
+    }
+
+    pub fn plain(device: Device) -> Self {
+        Self { device, kernels: false, bf16: Arc::default() }
     }
 
     pub fn matrix(&self, values: Vec<f32>, width: usize) -> Tensor<2> {

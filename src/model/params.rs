@@ -1,6 +1,7 @@
 //! Weights in memory, ready to compute with.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use burn::tensor::Tensor;
@@ -11,7 +12,7 @@ use super::cpu::matmul::Packed;
 use super::ops::{Engine, activate};
 use crate::family::HEAD_BLOCK_ROWS;
 use crate::family::spec::{Activation, Dense, DenseId, Norm, Part};
-use crate::weights::Stored;
+use crate::weights::{Dtype, Stored};
 
 enum Matrix {
     Packed(Arc<Packed>),
@@ -28,10 +29,10 @@ impl Matrix {
         Ok(Self::Plain(Box::new(if transposed { stored } else { stored.transpose() })))
     }
 
-    fn multiply(&self, x: Tensor<2>, bias: Option<Tensor<2>>, activation: Option<Activation>) -> Tensor<2> {
+    fn multiply(&self, x: Tensor<2>, bias: Option<Tensor<2>>, activation: Option<Activation>, bf16: bool) -> Tensor<2> {
         match self {
             Self::Packed(packed) => {
-                packed.multiply(&Rows::of(x), bias.map(Rows::of).as_ref().map(|bias| bias.row(0)), activation)
+                packed.multiply(&Rows::of(x), bias.map(Rows::of).as_ref().map(|bias| bias.row(0)), activation, bf16)
             }
             Self::Plain(weight) => {
                 let sum = bias.into_iter().fold(x.matmul(Tensor::clone(weight)), |product, bias| product + bias);
@@ -87,11 +88,22 @@ impl Params {
         self.activated(id, x, None)
     }
 
+    /// A block of the output head. Its weights are never rounded: logits can be small differences of large sums, as GPT-2's are.
+    pub fn logits(&self, x: Tensor<2>) -> Tensor<2> {
+        let is_bf16 = self.packed().is_some_and(|packed| packed.dtype == Dtype::Bf16);
+        self.linear(DenseId(0), x, None, is_bf16)
+    }
+
     pub fn activated(&self, id: DenseId, x: Tensor<2>, activation: Option<Activation>) -> Tensor<2> {
+        self.linear(id, x, activation, true)
+    }
+
+    fn linear(&self, id: DenseId, x: Tensor<2>, activation: Option<Activation>, may_round: bool) -> Tensor<2> {
         let Linear { weight, bias, adapter } = &self.linears[id.0];
-        let Some((down, up, scale)) = adapter else { return weight.multiply(x, bias.clone(), activation) };
-        let update = up.multiply(down.multiply(x.clone(), None, None) * *scale, None, None);
-        activation.into_iter().fold(weight.multiply(x, bias.clone(), None) + update, activate)
+        let bf16 = may_round && self.engine.bf16.load(Ordering::Relaxed);
+        let Some((down, up, scale)) = adapter else { return weight.multiply(x, bias.clone(), activation, bf16) };
+        let update = up.multiply(down.multiply(x.clone(), None, None, bf16) * *scale, None, None, bf16);
+        activation.into_iter().fold(weight.multiply(x, bias.clone(), None, bf16) + update, activate)
     }
 
     /// Normalises whole rows, if there is a norm.

@@ -70,6 +70,21 @@ fn multiplying_matches_for_every_type_layout_and_activation() {
                 let x = matrix(engine, 3, rows, inputs + 5).narrow(1, 2, inputs);
                 Params::load(engine, &part).unwrap().activated(DenseId(0), x, activation)
             });
+
+            // In bf16 it is the f32 product of the rounded factors. Other CPUs never take that path.
+            let (engine, round) =
+                (Engine::cpu(), |values: Vec<f32>| values.into_iter().map(|x| bf16::from_f32(x).to_f32()).collect());
+            engine.bf16.store(super::cpu::pairs::are_faster(), std::sync::atomic::Ordering::Relaxed);
+            let prepare = if super::cpu::pairs::are_faster() { round } else { std::convert::identity };
+            let weight = engine.matrix(prepare(stored["w"].read_f32().unwrap()), stored["w"].shape[1]);
+            let product = engine.matrix(prepare(noise(3, rows * inputs)), inputs).matmul(if transposed {
+                weight
+            } else {
+                weight.transpose()
+            });
+            let found = Params::load(&engine, &part).unwrap().dense(DenseId(0), matrix(&engine, 3, rows, inputs));
+            let wrong = to_host(found - product - engine.matrix(stored["b"].read_f32().unwrap(), outputs));
+            assert!(wrong.iter().all(|wrong| wrong.abs() < 5e-5), "{rows}×{inputs}×{outputs} {dtype} in bf16");
         }
     }
 }

@@ -13,6 +13,9 @@ pub use task::{Baseline, Measure, Measures, Outcome, Question, TaskFigures, Task
 /// The name of the training split, which no validation set may take.
 pub const TRAIN: &str = "train";
 
+/// The precision of a loss whose weights were multiplied in 16 bits.
+pub const BF16: &str = "bf16";
+
 /// A short, stable digest of any serialisable value.
 pub fn digest(value: &impl Serialize) -> String {
     let bytes = serde_json::to_vec(value).expect("plain data serialises");
@@ -138,6 +141,7 @@ pub struct Scored {
     /// Equal for two results exactly when the text was the same, whatever the tokenizer.
     pub text_hash: String,
     pub context: usize,
+    pub precision: String,
     pub units: Vec<Unit>,
 }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// In an order in which each comes after those whose values it uses as it loads.
-const SCRIPTS: [&str; 12] = [
+const SCRIPTS: [&str; 13] = [
     include_str!("page/dom.js"),
     include_str!("page/format.js"),
     include_str!("page/source.js"),
@@ -15,6 +15,7 @@ const SCRIPTS: [&str; 12] = [
     include_str!("page/columns.js"),
     include_str!("page/grid.js"),
     include_str!("page/comparison.js"),
+    include_str!("page/tasks.js"),
     include_str!("page/main.js"),
 ];
 

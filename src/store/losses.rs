@@ -110,7 +110,7 @@ impl Store {
             figures.bpb_margin,
             figures.bpc_margin,
             setup.device_name(),
-            setup.precision,
+            scored.precision,
             now()
         ];
         let id = self.insert(

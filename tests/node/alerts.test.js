@@ -102,12 +102,19 @@ test("every dashboard query returns data, and each trend gets an ascending numbe
     for (const { expr } of panel.targets) {
       const rows = await query(expr.replaceAll("$run", "(healthy|out)"));
       assert.ok(rows.length, `${panel.title}: ${expr}`);
-      if (panel.type !== "trend") continue;
+      if (!panel.transformations) continue;
       const labels = Object.keys(rows[0].metric).map((name) => ({ name, type: "string", values: rows.map(({ metric }) => metric[name]) }));
       const [time, value] = [0, 1].map((part) => rows.map((row) => Number(row.value[part])));
       const frame = grafana.toDataFrame({ fields: [{ name: "Time", type: "time", values: time }, ...labels, { name: "Value", type: "number", values: value }] });
       const [shaped] = await new Promise((next) => grafana.transformDataFrame(panel.transformations, [frame]).subscribe(next));
       const [x, ...lines] = shaped.fields;
+      if (panel.type === "table") {
+        const row = x.values.findIndex((task) => task.startsWith("out · endings · accuracy · all 40 items"));
+        const { accuracy, interval } = JSON.parse(scene.run("status", "out", "--json")).runs[0].checkpoints.at(-1).tasks.endings;
+        const figures = { score: accuracy, low: interval[0], high: interval[1], n: 40, shots: 0, step: 132 };
+        assert.deepEqual(lines.map((line) => [line.name, line.values[row]]), Object.entries(figures));
+        continue;
+      }
       assert.deepEqual([x.name, x.type, x.values], [panel.options.xField, "number", [22, 44, 66, 88, 110, 132]], panel.title);
       assert.ok(lines.length >= 2 && lines.every((line) => line.type === "number" && line.values.every((y) => y === null || Number.isFinite(y))));
     }

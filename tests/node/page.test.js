@@ -17,9 +17,9 @@ before(async () => {
   for (const step of [22, 44]) scene.save("other", step);
   scene.save("<b>echo", 22);
   scene.write("echo.yaml", JSON.stringify([MARKUP, `🙂🙂 ${COPIED}`, "go on and on and on and on and on and on", "معلم امروز آمد"]));
-  const echo = { dir: "<b>echo", prompts: "echo.yaml", max_new_tokens: 200, scorer: [process.execPath, repo("tests/node/echo-scorer.js")] };
+  const echo = { dir: "<b>echo", tasks: [], prompts: "echo.yaml", max_new_tokens: 200, scorer: [process.execPath, repo("tests/node/echo-scorer.js")] };
   address = await scene.watch({ ...example, runs: [{ dir: "out" }, { dir: "other", val: example.train }, echo] });
-  await Promise.all([scene.written("out", 6), scene.written("other", 2), scene.written("<b>echo", 1)]);
+  await Promise.all([scene.written("out", 6), scene.written("other", 2), scene.written("<b>echo", 1, false)]);
   const executablePath = process.env.CHROMIUM ?? execSync("command -v chromium", { encoding: "utf8" }).trim();
   browser = await chromium.launch({ executablePath });
 });
@@ -61,6 +61,14 @@ async function drawsTheRun(page) {
   await showing(page, "out@22 out@44 out@88 out@132");
 }
 
+async function showsWhatFlipped(page) {
+  const { gained, lost, b } = JSON.parse(scene.run("compare", "out@22", "out@132", "--task", "endings", "--json")).tasks.endings;
+  assert.match(await page.textContent("#scores"), new RegExp(`step 22.*step 132.*endings.*n = 40, 0-shot.*${(100 * b.score).toFixed(1)}%`));
+  await page.getByText(`${gained.count} gained, ${lost.count} lost`).click();
+  assert.ok(gained.count > 0);
+  assert.deepEqual(await page.locator("#flips td:first-child").allInnerTexts(), [...gained.items, ...lost.items].map(({ prompt }) => prompt));
+}
+
 async function showsTextAsText(page) {
   await page.getByRole("link", { name: "<b>echo" }).click();
   await showing(page, "<b>echo@22");
@@ -76,6 +84,7 @@ async function showsTextAsText(page) {
 test("the page draws a run and shows model output as text", async (t) => {
   const page = await open(t, `http://${address}/?var-run=out`);
   await drawsTheRun(page);
+  await showsWhatFlipped(page);
   await showsTextAsText(page);
 });
 
@@ -83,6 +92,7 @@ test("the report does the same from one file", async (t) => {
   scene.run("report", "--out", "run.html");
   const page = await open(t, `file://${scene.path("run.html")}#run=out`, { offline: true });
   await drawsTheRun(page);
+  await showsWhatFlipped(page);
   assert.match(await page.textContent("#table"), /3,313.*cpu, f32/);
   await showsTextAsText(page);
 });

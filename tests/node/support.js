@@ -53,10 +53,10 @@ export class Scene {
     });
   }
 
-  /** Waits until a run has this many checkpoints with generations. */
-  written(name, count) {
+  /** Waits until a run has this many checkpoints with generations, and with tasks if it is `tested`. */
+  written(name, count, tested = true) {
     const checkpoints = () => JSON.parse(this.run("status", name, "--json")).runs[0].checkpoints;
-    return waitFor(`${count} checkpoints of ${name}`, () => checkpoints().filter((one) => one.sheet).length === count);
+    return waitFor(`${count} checkpoints of ${name}`, () => checkpoints().filter((one) => one.sheet && (one.tasks || !tested)).length === count);
   }
 
   async close() {
@@ -69,4 +69,5 @@ export const example = {
   val: repo("examples/overfit/val.jsonl"),
   train: repo("examples/overfit/train.jsonl"),
   prompts: repo("examples/overfit/prompts.yaml"),
+  tasks: [repo("examples/overfit/endings.yaml")],
 };

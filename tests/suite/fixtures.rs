@@ -142,7 +142,7 @@ fn the_example_runs_best_checkpoint() {
     matches_pytorch(&repo("examples/overfit/run"), &read_json(fixture("overfit.expected.json")), DeviceChoice::Cpu);
 }
 
-fn published_gpt2() -> PathBuf {
+pub fn published_gpt2() -> PathBuf {
     stepwatch::hub::cached(Path::new("openai-community/gpt2"), None).expect("download openai-community/gpt2 first")
 }
 

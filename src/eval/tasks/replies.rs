@@ -77,6 +77,9 @@ pub fn outcomes(
     let inputs = items.iter().map(|item| input(task, item).with_context(|| task.place(item)));
     let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
     let (mut stops, tool) = (tokenizer.stops.clone(), Tool::of(tokenizer).filter(|_| task.definition.chat));
+    // Special tokens are left out of a reply, so those that end it must do so as tokens.
+    let is_special = |&id: &u32| tokenizer.bytes(&[id], false).is_ok_and(|bytes| bytes.is_empty());
+    stops.extend(task.definition.until.iter().flatten().filter_map(|stop| tokenizer.id(stop)).filter(is_special));
     if task.definition.chat {
         stops.extend(task.chat()?.end_of_turn(tokenizer));
     }
@@ -111,7 +114,7 @@ pub fn outcomes(
     let outcome = |(item, reply): (&Item, Option<Vec<u32>>)| {
         let Some(mut reply) = reply else { return Ok(Outcome { nats: f64::NAN, ..Outcome::default() }) };
         reply.pop_if(|last| stops.contains(last));
-        let text = tokenizer.decode(&reply)?;
+        let text = String::from_utf8_lossy(&tokenizer.bytes(&reply, tool.is_some())?).into_owned();
         let text = marker.ended(&text).unwrap_or(&text).trim();
         let (right, also_right) = marker.mark(text, &item.answers)?;
         Ok(Outcome { right, also_right, nats: 0.0, given: excerpt(text, KEPT) })

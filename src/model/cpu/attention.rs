@@ -7,13 +7,13 @@ use burn::tensor::Tensor;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::kernel::{MAX_ROWS, Tile, panel_width};
+use super::kernel::{ROWS, Tile, panel_width};
 use super::{ARCH, Rows, Shared, math};
 use crate::family::spec::Attention;
 use crate::model::batch::Span;
 
 /// Query rows scored together: each key that is fetched serves all of them.
-const BLOCK_ROWS: usize = 4 * MAX_ROWS;
+const BLOCK_ROWS: usize = 8 * ROWS;
 /// Keys whose values are weighed together, so that they stay in the first-level cache.
 const BLOCK_KEYS: usize = 128;
 
@@ -84,15 +84,16 @@ pub fn attend(spec: &Attention, spans: &[Span], [queries, keys, values]: &[Rows;
             blocks.extend((0..rows).step_by(BLOCK_ROWS).map(|top| (span, key_head, top..rows.min(top + BLOCK_ROWS))));
         }
     }
-    let mut mixed = vec![0.0; queries.count * queries.width];
-    let out = Shared::new(&mut mixed);
+    let out = Shared::new(queries.count, queries.width);
     blocks.into_par_iter().with_max_len(16).for_each(|(span, key_head, rows)| {
         let line: &Vec<_> = &span.line(spans).map(|span| &cache.0[span.slot * heads.key_value + key_head]).collect();
         SCRATCH.with_borrow_mut(|scratch| {
             ARCH.dispatch(Block { spec, span, key_head, rows, queries, line, out: &out, scratch })
         });
     });
-    super::tensor(mixed, queries.count, queries.width)
+    assert_eq!(spans.iter().map(|span| span.rows.len()).sum::<usize>(), queries.count);
+    // SAFETY: the spans hold every row, and the blocks every head of those.
+    unsafe { out.filled() }
 }
 
 thread_local! {
@@ -106,7 +107,7 @@ struct Block<'a> {
     rows: Range<usize>,
     queries: &'a Rows,
     line: &'a [&'a Head],
-    out: &'a Shared<'a>,
+    out: &'a Shared,
     scratch: &'a mut Vec<f32>,
 }
 
@@ -137,9 +138,9 @@ impl WithSimd for Block<'_> {
         }
         for key in (0..key_count).step_by(panel) {
             let (head, _) = holder(self.line, first_key + key);
-            for top in (0..count).step_by(MAX_ROWS) {
+            for top in (0..count).step_by(ROWS) {
                 Tile {
-                    rows: MAX_ROWS.min(count - top),
+                    rows: ROWS.min(count - top),
                     depth: width,
                     left: &vectors[top * padded..],
                     left_row_stride: padded,
@@ -179,9 +180,9 @@ impl WithSimd for Block<'_> {
             let (head, end) = holder(self.line, first_key + key);
             let depth = BLOCK_KEYS.min(key_count.min(end - first_key) - key);
             for (part, values) in head.values.iter().enumerate() {
-                for top in (0..count).step_by(MAX_ROWS) {
+                for top in (0..count).step_by(ROWS) {
                     Tile {
-                        rows: MAX_ROWS.min(count - top),
+                        rows: ROWS.min(count - top),
                         depth,
                         left: &scores[top * stride + key..],
                         left_row_stride: stride,
@@ -201,10 +202,7 @@ impl WithSimd for Block<'_> {
         for ((row, vector), total) in self.rows.clone().zip(vectors.chunks_exact(padded)).zip(totals) {
             let (token, column) = place(row);
             // SAFETY: each token's query head belongs to exactly one block.
-            let out = unsafe { self.out.part(token * heads.query_width() + column, width) };
-            for (out, value) in out.iter_mut().zip(vector) {
-                *out = value / total;
-            }
+            unsafe { self.out.write(token, column, vector[..width].iter().map(|value| value / total)) };
         }
     }
 }

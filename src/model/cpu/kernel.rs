@@ -2,10 +2,16 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::ARCH;
+use super::{ARCH, pairs};
 
-/// With two vectors a row, six rows fill the sixteen registers of AVX2.
-pub const MAX_ROWS: usize = 6;
+/// With two vectors a row, six rows fill the sixteen registers of AVX2, and twelve the thirty-two of AVX-512.
+pub const ROWS: usize = 6;
+pub const WIDE_ROWS: usize = 12;
+
+/// The most rows in a tile, for a panel of this width.
+pub const fn most_rows(panel_width: usize) -> usize {
+    if panel_width == 32 { WIDE_ROWS } else { ROWS }
+}
 
 /// Columns in a panel on this CPU.
 pub fn panel_width() -> usize {
@@ -38,47 +44,56 @@ pub struct Tile<'a> {
 impl Tile<'_> {
     #[inline(always)]
     pub fn run<S: Simd>(self, simd: S) {
-        match self.rows {
-            1 => self.run_rows::<S, 1>(simd),
-            2 => self.run_rows::<S, 2>(simd),
-            3 => self.run_rows::<S, 3>(simd),
-            4 => self.run_rows::<S, 4>(simd),
-            5 => self.run_rows::<S, 5>(simd),
-            MAX_ROWS => self.run_rows::<S, MAX_ROWS>(simd),
-            rows => unreachable!("a tile of {rows} rows"),
+        self.run_as::<S, false>(simd);
+    }
+
+    /// With `PAIRS`, each value is two bf16 numbers of the depth. That takes [`pairs::are_faster`].
+    #[inline(always)]
+    pub fn run_as<S: Simd, const PAIRS: bool>(self, simd: S) {
+        macro_rules! for_heights {
+            ($($rows:literal)+) => {
+                match self.rows {
+                    $($rows if const { $rows <= most_rows(2 * S::F32_LANES) } => self.run_rows::<S, $rows, PAIRS>(simd),)+
+                    rows => unreachable!("a tile of {rows} rows"),
+                }
+            };
         }
+        for_heights!(1 2 3 4 5 6 7 8 9 10 11 12);
     }
 
     #[inline(always)]
-    fn run_rows<S: Simd, const ROWS: usize>(self, simd: S) {
+    fn run_rows<S: Simd, const HEIGHT: usize, const PAIRS: bool>(self, simd: S) {
         const UNROLL: usize = 4;
         let (lanes, last) = (S::F32_LANES, self.depth - 1);
-        assert!((ROWS - 1) * self.left_row_stride + last * self.left_depth_stride < self.left.len());
+        assert!((HEIGHT - 1) * self.left_row_stride + last * self.left_depth_stride < self.left.len());
         assert!(last * self.panel_stride + 2 * lanes <= self.panel.len());
-        assert!((ROWS - 1) * self.out_stride + 2 * lanes <= self.out.len());
+        assert!((HEIGHT - 1) * self.out_stride + 2 * lanes <= self.out.len());
 
-        let mut sums = [[simd.splat_f32s(0.0); 2]; ROWS];
+        let mut sums = [[simd.splat_f32s(0.0); 2]; HEIGHT];
         let (mut left, mut panel) = (self.left.as_ptr(), self.panel.as_ptr());
         macro_rules! step {
             () => {
                 // SAFETY: this runs `depth` times, so the assertions above bound every read.
                 unsafe {
                     let columns = panel.cast::<[S::f32s; 2]>().read_unaligned();
-                    for row in 0..ROWS {
+                    for row in 0..HEIGHT {
                         let value = simd.splat_f32s(*left.add(row * self.left_row_stride));
-                        sums[row][0] = simd.mul_add_e_f32s(value, columns[0], sums[row][0]);
-                        sums[row][1] = simd.mul_add_e_f32s(value, columns[1], sums[row][1]);
+                        sums[row][0] = multiply_add::<S, PAIRS>(simd, value, columns[0], sums[row][0]);
+                        sums[row][1] = multiply_add::<S, PAIRS>(simd, value, columns[1], sums[row][1]);
                     }
                 }
                 (left, panel) = (left.wrapping_add(self.left_depth_stride), panel.wrapping_add(self.panel_stride));
             };
         }
-        let rounds = self.depth / UNROLL;
+        // Wider vectors get through a panel in fewer steps, so they must fetch more often.
+        let (rounds, fetches) = (self.depth / UNROLL, if lanes == 16 { UNROLL } else { 1 });
         let (mut upcoming, advance) =
-            (self.upcoming.as_ptr(), (self.upcoming.len() as u32 / rounds.max(1) as u32) as usize);
+            (self.upcoming.as_ptr(), (self.upcoming.len() as u32 / (fetches * rounds).max(1) as u32) as usize);
         for _ in 0..rounds {
-            prefetch(upcoming);
-            upcoming = upcoming.wrapping_add(advance);
+            for _ in 0..fetches {
+                prefetch(upcoming);
+                upcoming = upcoming.wrapping_add(advance);
+            }
             step!();
             step!();
             step!();
@@ -100,6 +115,11 @@ impl Tile<'_> {
             }
         }
     }
+}
+
+#[inline(always)]
+fn multiply_add<S: Simd, const PAIRS: bool>(simd: S, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+    if PAIRS { pairs::multiply_add(a, b, sum) } else { simd.mul_add_e_f32s(a, b, sum) }
 }
 
 #[inline(always)]

@@ -13,11 +13,13 @@ pub fn exp(x: f32) -> f32 {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
     let bounded = if x > 88.0 { 88.0 } else { x };
-    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let twos = shifted - ROUNDER;
-    let r = bounded - twos * LN_2_HIGH - twos * LN_2_LOW;
-    let series =
-        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let r = twos.mul_add(-LN_2_LOW, twos.mul_add(-LN_2_HIGH, bounded));
+    let mut series = 1.0f32 / 720.0;
+    for factor in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series.mul_add(r, factor);
+    }
     let value = series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -60.0 { 0.0 } else { value }
 }
@@ -101,10 +103,10 @@ fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f
             lanes[lane] = join(lanes[lane], term(block[lane]));
         }
     }
-    let mut total = start;
-    for lane in 0..LANES / 4 {
-        total = join(total, join(join(lanes[lane], lanes[lane + 8]), join(lanes[lane + 16], lanes[lane + 24])));
-    }
+    let half: [f32; 16] = std::array::from_fn(|lane| join(lanes[lane], lanes[lane + 16]));
+    let quarter: [f32; 4] =
+        std::array::from_fn(|lane| join(join(half[lane], half[lane + 4]), join(half[lane + 8], half[lane + 12])));
+    let mut total = join(join(quarter[0], quarter[1]), join(quarter[2], quarter[3]));
     for &value in rest {
         total = join(total, term(value));
     }

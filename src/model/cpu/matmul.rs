@@ -10,22 +10,25 @@ use half::slice::HalfFloatSliceExt;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::kernel::{MAX_ROWS, Tile, panel_width};
-use super::{ARCH, Rows, Shared, math};
+use super::kernel::{ROWS, Tile, WIDE_ROWS, most_rows, panel_width};
+use super::{ARCH, Rows, Shared, math, pairs};
 use crate::family::spec::Activation;
 use crate::weights::{Dtype, Stored};
 
 /// Values of a panel that are used at once: they stay in the first-level cache.
 const PANEL_BLOCK_VALUES: usize = 4096;
-/// Tiles of rows, and columns, in one task: its input and output stay in the second-level cache.
-const TASK_TILES: usize = 24;
+/// Rows and columns in one task: its input and output stay in the second-level cache.
+const TASK_ROWS: usize = 144;
 const TASK_COLUMNS: usize = 256;
+
+/// With no more rows than this, the time goes on reading the weights, so they are read in order.
+const FEW_ROWS: usize = 32;
 
 const CACHE_LINE: usize = 64;
 
 /// Weights as `[panel][input][column]`, the last panel padded with zeros.
 pub struct Packed {
-    dtype: Dtype,
+    pub dtype: Dtype,
     pub inputs: usize,
     pub outputs: usize,
     buffer: Vec<u8>,
@@ -89,25 +92,39 @@ impl Packed {
         self.dtype.widen(&bytes)
     }
 
-    /// `activation(x · Wᵀ + bias)`
-    pub fn multiply(&self, x: &Rows, bias: Option<&[f32]>, activation: Option<Activation>) -> Tensor<2> {
+    /// `activation(x · Wᵀ + bias)`. With `bf16`, both factors are rounded to that first.
+    pub fn multiply(&self, x: &Rows, bias: Option<&[f32]>, activation: Option<Activation>, bf16: bool) -> Tensor<2> {
+        if bf16 {
+            self.multiply_as::<true>(x, bias, activation)
+        } else {
+            self.multiply_as::<false>(x, bias, activation)
+        }
+    }
+
+    fn multiply_as<const PAIRS: bool>(
+        &self,
+        x: &Rows,
+        bias: Option<&[f32]>,
+        activation: Option<Activation>,
+    ) -> Tensor<2> {
         assert_eq!(x.width, self.inputs);
         // Twenty rows run faster as four tiles of five than as three of six and one of two.
-        let height = x.count.div_ceil(x.count.div_ceil(MAX_ROWS));
-        let tiles = tile_rows(x, height);
-        let row_tasks = x.count.div_ceil(height * TASK_TILES);
+        let most = most_rows(panel_width());
+        let height = x.count.div_ceil(x.count.div_ceil(most));
+        let tiles =
+            if most == ROWS { tile_rows::<ROWS, PAIRS>(x, height) } else { tile_rows::<WIDE_ROWS, PAIRS>(x, height) };
+        let row_tasks = x.count.div_ceil(TASK_ROWS);
         let task_rows = x.count.div_ceil(row_tasks).next_multiple_of(height);
         let column_tasks = (4 * rayon::current_num_threads()).div_ceil(row_tasks);
         let task_columns = self.outputs.div_ceil(column_tasks).min(TASK_COLUMNS).next_multiple_of(panel_width());
         let column_tasks = self.outputs.div_ceil(task_columns);
 
-        let mut values = vec![0.0; x.count * self.outputs];
-        let out = Shared::new(&mut values);
+        let out = Shared::new(x.count, self.outputs);
         (0..x.count.div_ceil(task_rows) * column_tasks).into_par_iter().with_max_len(1).for_each(|task| {
             let (top, left) = (task / column_tasks * task_rows, task % column_tasks * task_columns);
             let (rows, columns) = (top..x.count.min(top + task_rows), left..self.outputs.min(left + task_columns));
             SCRATCH.with_borrow_mut(|scratch| {
-                ARCH.dispatch(Task {
+                ARCH.dispatch(Task::<PAIRS> {
                     weights: self,
                     tiles: &tiles,
                     height,
@@ -120,7 +137,8 @@ impl Packed {
                 });
             });
         });
-        super::tensor(values, x.count, self.outputs)
+        // SAFETY: the tasks cover every row and column.
+        unsafe { out.filled() }
     }
 }
 
@@ -138,17 +156,29 @@ fn interleave<const SIZE: usize>(rows: &[u8], panel: &mut [u8], inputs: usize, c
 }
 
 /// The input as `[tile][input][row]`, so that the kernel reads it in order.
-fn tile_rows(x: &Rows, height: usize) -> Vec<f32> {
-    let width = x.width * MAX_ROWS;
+fn tile_rows<const MOST: usize, const PAIRS: bool>(x: &Rows, height: usize) -> Vec<f32> {
+    const BLOCK: usize = 256;
+    let width = x.width.div_ceil(1 + usize::from(PAIRS)) * MOST;
     super::map_rows(
         x.count.div_ceil(height),
         width,
         width / 4,
         #[inline(always)]
         |tile, values| {
-            let rows: [&[f32]; MAX_ROWS] = std::array::from_fn(|row| x.row((tile * height + row).min(x.count - 1)));
-            for (input, line) in values.as_chunks_mut::<MAX_ROWS>().0.iter_mut().enumerate() {
-                *line = std::array::from_fn(|row| rows[row][input]);
+            let whole: [&[f32]; MOST] = std::array::from_fn(|row| x.row((tile * height + row).min(x.count - 1)));
+            let mut paired = [[0.0; BLOCK]; MOST];
+            for (block, lines) in values.as_chunks_mut::<MOST>().0.chunks_mut(BLOCK).enumerate() {
+                if PAIRS {
+                    for (row, paired) in whole.iter().zip(&mut paired) {
+                        pairs::of_neighbours(&row[2 * block * BLOCK..], paired);
+                    }
+                }
+                let rows: [&[f32]; MOST] = std::array::from_fn(|row| {
+                    &(if PAIRS { &paired[row] } else { &whole[row][block * BLOCK..] })[..lines.len()]
+                });
+                for (input, line) in lines.iter_mut().enumerate() {
+                    *line = std::array::from_fn(|row| rows[row][input]);
+                }
             }
         },
     )
@@ -158,7 +188,7 @@ thread_local! {
     static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
-struct Task<'a> {
+struct Task<'a, const PAIRS: bool> {
     weights: &'a Packed,
     tiles: &'a [f32],
     height: usize,
@@ -166,11 +196,11 @@ struct Task<'a> {
     columns: Range<usize>,
     bias: Option<&'a [f32]>,
     activation: Option<Activation>,
-    out: &'a Shared<'a>,
+    out: &'a Shared,
     scratch: &'a mut Vec<f32>,
 }
 
-impl WithSimd for Task<'_> {
+impl<const PAIRS: bool> WithSimd for Task<'_, PAIRS> {
     type Output = ();
 
     #[inline(always)]
@@ -180,43 +210,51 @@ impl WithSimd for Task<'_> {
         let panels = columns.start / width..columns.end.div_ceil(width);
         // The odd number of cache lines keeps a tile's rows from competing for one cache set.
         let stride = (panels.len() * width).next_multiple_of(32) + 16;
-        self.scratch.resize(self.scratch.len().max(CACHE_LINE + PANEL_BLOCK_VALUES + rows.len() * stride), 0.0);
+        self.scratch.resize(self.scratch.len().max(CACHE_LINE + 3 * PANEL_BLOCK_VALUES + rows.len() * stride), 0.0);
         let aligned = self.scratch.as_ptr().align_offset(CACHE_LINE);
-        let (widened, sums) = self.scratch[aligned..].split_at_mut(PANEL_BLOCK_VALUES);
+        let (converted, sums) = self.scratch[aligned..].split_at_mut(3 * PANEL_BLOCK_VALUES);
 
-        let (block_depth, all) = (PANEL_BLOCK_VALUES / width, &weights.buffer[weights.used.clone()]);
+        let in_value = 1 + usize::from(PAIRS);
+        let (block_depth, all) = (in_value * PANEL_BLOCK_VALUES / width, &weights.buffer[weights.used.clone()]);
         let block = |panel: usize, start: usize| {
             let end = weights.inputs.min(start + block_depth);
             let line = |input: usize| (panel * weights.inputs + input) * width * size;
             all.get(line(start)..line(end)).unwrap_or(&all[..0])
         };
         let tile_count = rows.len().div_ceil(self.height);
-        for start in (0..weights.inputs).step_by(block_depth) {
-            for panel in panels.clone() {
-                let values = widen(&weights.dtype, block(panel, start), widened);
-                let next = match (panel + 1 < panels.end, start + block_depth < weights.inputs) {
-                    (true, _) => block(panel + 1, start),
-                    (false, true) => block(panels.start, start + block_depth),
-                    (false, false) => block(panels.end, 0),
-                };
-                let (share, first_tile) = (next.len() / tile_count, rows.start / self.height);
-                for tile in 0..tile_count {
-                    let top = tile * self.height;
-                    Tile {
-                        rows: self.height.min(rows.len() - top),
-                        depth: values.len() / width,
-                        left: &self.tiles[((first_tile + tile) * weights.inputs + start) * MAX_ROWS..],
-                        left_row_stride: 1,
-                        left_depth_stride: MAX_ROWS,
-                        panel: values,
-                        panel_stride: width,
-                        out: &mut sums[top * stride + (panel - panels.start) * width..],
-                        out_stride: stride,
-                        accumulate: start > 0,
-                        upcoming: &next[tile * share..][..share],
-                    }
-                    .run(simd);
+        let depths = weights.inputs.div_ceil(block_depth);
+        let place = |turn: usize| match turn {
+            _ if rows.len() <= FEW_ROWS || turn == depths * panels.len() => {
+                (panels.start + turn / depths, turn % depths * block_depth)
+            }
+            _ => (panels.start + turn % panels.len(), turn / panels.len() * block_depth),
+        };
+        for turn in 0..depths * panels.len() {
+            let ((panel, start), (next_panel, next_start)) = (place(turn), place(turn + 1));
+            let (stored, next) = (block(panel, start), block(next_panel, next_start));
+            let values = if PAIRS {
+                pair(&weights.dtype, stored, width, converted)
+            } else {
+                widen(&weights.dtype, stored, converted)
+            };
+            let (share, first_tile) = (next.len() / tile_count, rows.start / self.height);
+            for tile in 0..tile_count {
+                let (top, line) =
+                    (tile * self.height, (first_tile + tile) * weights.inputs.div_ceil(in_value) + start / in_value);
+                Tile {
+                    rows: self.height.min(rows.len() - top),
+                    depth: values.len() / width,
+                    left: &self.tiles[line * most_rows(width)..],
+                    left_row_stride: 1,
+                    left_depth_stride: most_rows(width),
+                    panel: values,
+                    panel_stride: width,
+                    out: &mut sums[top * stride + (panel - panels.start) * width..],
+                    out_stride: stride,
+                    accumulate: start > 0,
+                    upcoming: &next[tile * share..][..share],
                 }
+                .run_as::<S, PAIRS>(simd);
             }
         }
 
@@ -231,7 +269,7 @@ impl WithSimd for Task<'_> {
                 math::activate(sums, activation);
             }
             // SAFETY: no other task has these rows and columns.
-            unsafe { self.out.part(row * weights.outputs + columns.start, columns.len()) }.copy_from_slice(sums);
+            unsafe { self.out.write(row, columns.start, sums.iter().copied()) };
         }
     }
 }
@@ -250,4 +288,21 @@ fn widen<'a>(dtype: &Dtype, bytes: &'a [u8], scratch: &'a mut [f32]) -> &'a [f32
         }
     }
     scratch
+}
+
+#[inline(always)]
+fn pair<'a>(dtype: &Dtype, bytes: &[u8], width: usize, scratch: &'a mut [f32]) -> &'a [f32] {
+    let (out, widened) = scratch.split_at_mut(PANEL_BLOCK_VALUES);
+    if *dtype == Dtype::Bf16 {
+        pairs::of_lines(
+            bytemuck::cast_slice(bytes),
+            width,
+            out,
+            #[inline(always)]
+            |a: u16, b| f32::from_bits(u32::from(a) | u32::from(b) << 16),
+        );
+    } else {
+        pairs::of_lines(widen(dtype, bytes, widened), width, out, pairs::of);
+    }
+    &out[..(bytes.len() / dtype.width() / width).div_ceil(2) * width]
 }

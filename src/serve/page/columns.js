@@ -2,7 +2,7 @@
 
 /** @import {Checkpoint, Column, Run} from "./types.js" */
 /** @import {View} from "./view.js" */
-import { keyOf } from "./format.js";
+import { keyOf, whole } from "./format.js";
 import { loadGenerations } from "./source.js";
 import { show, toggled } from "./view.js";
 
@@ -21,6 +21,9 @@ function pickedSteps(run, view) {
 
 /** @type {(key: string) => [string, number]} */
 export const splitKey = (key) => [key.slice(0, key.lastIndexOf("@")), Number(key.slice(key.lastIndexOf("@") + 1))];
+
+/** @type {(keys: string[]) => [string, string][]} */
+export const keyOptions = (keys) => keys.map((key) => [key, `${splitKey(key)[0]}, step ${whole(splitKey(key)[1])}`]);
 
 /** The pinned columns, then those picked from the run on show. @type {(runs: Map<string, Run>, run: Run, view: View) => Promise<Column[]>} */
 export function loadColumns(runs, run, view) {

@@ -2,9 +2,9 @@
 
 /** @import {Column, Mover, Run} from "./types.js" */
 /** @import {View} from "./view.js" */
-import { splitKey } from "./columns.js";
+import { keyOptions } from "./columns.js";
 import { byId, fill, html, menu } from "./dom.js";
-import { keyOf, whole } from "./format.js";
+import { keyOf } from "./format.js";
 import { loadComparison } from "./source.js";
 import { show } from "./view.js";
 
@@ -27,12 +27,11 @@ export async function drawComparison(runs, view, columns) {
   byId("compare").hidden = !a || !b || !runs[0].sets.length;
   if (!a || !b || !runs[0].sets.length) return;
 
-  /** @type {[string, string][]} */
-  const options = keys.map((key) => [key, `${splitKey(key)[0]}, step ${whole(splitKey(key)[1])}`]);
+  const options = keyOptions(keys);
   fill("sides", menu("Compare", options, b, (key) => show({ a, b: key })), "against", menu("Against", options, a, (key) => show({ a: key, b })));
   const question = (asked = `${a}\n${b}`);
   const parts = await loadComparison(a, b, runs.map((run) => run.revision).join()).then(
-    (found) => [
+    (found) => !found.summary ? [html("p", { class: "note warn" }, found.loss_error)] : [
       html("p", { class: "reason" }, found.summary),
       html("p", { class: "muted" }, found.method),
       html("div", { class: "movers" }, moverList("Got most worse, in bits per byte", found.most_worse), moverList("Got most better", found.most_better)),

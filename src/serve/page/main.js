@@ -9,6 +9,7 @@ import { moment } from "./format.js";
 import { drawGrid, gridKey } from "./grid.js";
 import { drawHeading, drawRuns, drawTable } from "./runs.js";
 import { loadRun, loadRuns, report } from "./source.js";
+import { drawTasks } from "./tasks.js";
 import { currentView, show } from "./view.js";
 
 const POLL_MILLISECONDS = 2000;
@@ -42,7 +43,7 @@ async function draw() {
   drawChart(overlaid, view, (step) => addColumn(run, view, step));
   drawGrid(run, view, columns);
   drawTable(run, view);
-  await drawComparison(overlaid, view, columns);
+  await Promise.all([drawComparison(overlaid, view, columns), drawTasks(overlaid, view)]);
 }
 
 function lostContact() {

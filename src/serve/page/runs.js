@@ -24,7 +24,7 @@ function standing(run) {
 export function drawRuns(runs, view) {
   const item = (/** @type {Summary} */ run) => {
     const current = run.name === view.run;
-    const href = linkTo({ run: run.name, step: [], a: "", b: "", with: view.with.filter((name) => name !== run.name) });
+    const href = linkTo({ run: run.name, step: [], a: "", b: "", before: "", after: "", with: view.with.filter((name) => name !== run.name) });
     const overlay = html("input", {
       type: "checkbox",
       "aria-label": `Overlay ${run.name}`,

@@ -29,6 +29,7 @@
  * @property {Record<string, Figures>} splits
  * @property {Logged} [trainer]
  * @property {{repetition?: number, copied?: number, pass_rate?: number}} [sheet]
+ * @property {Record<string, TaskFigures>} [tasks]
  *
  * @typedef {object} Summary
  * @property {string} name
@@ -68,7 +69,32 @@
  * @typedef {Record<string, Continuation>} Generations By the protocol of their prompt.
  *
  * @typedef {{text: string, difference: number}} Mover
- * @typedef {{answer: string, summary: string, method: string, most_worse: Mover[], most_better: Mover[]}} Comparison
+ *
+ * @typedef {object} Comparison Without `summary`, only tasks were compared.
+ * @property {string} [summary]
+ * @property {string} method
+ * @property {Mover[]} most_worse
+ * @property {Mover[]} most_better
+ * @property {string} [loss_error]
+ * @property {Record<string, TaskDifference>} [tasks]
+ *
+ * @typedef {{n: number, shots?: number, metric: string, settings: string} & Record<string, any>} TaskFigures
+ * @typedef {{count: number, items: {prompt: string, expected: string, a: string, b: string}[]}} Flips
+ *
+ * @typedef {object} TaskDifference With `error`, it has nothing else.
+ * @property {string} [error]
+ * @property {{name: string, score: number}} a
+ * @property {{name: string, score: number}} b
+ * @property {string} metric
+ * @property {number} n
+ * @property {number} [shots]
+ * @property {string} settings
+ * @property {number} difference
+ * @property {number} [margin]
+ * @property {number} adjusted_p_value
+ * @property {string} answer
+ * @property {Flips} [gained]
+ * @property {Flips} [lost]
  *
  * @typedef {object} Column
  * @property {string} key As in `run@step`.

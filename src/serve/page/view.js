@@ -13,6 +13,8 @@ import { METRICS } from "./format.js";
  * @property {string} q The search.
  * @property {string} a The two sides of the comparison.
  * @property {string} b
+ * @property {string} before The checkpoints between which flipped items are listed.
+ * @property {string} after
  */
 
 /** @returns {View} */
@@ -23,7 +25,7 @@ export function currentView() {
   const [others, step, pin] = [given.getAll("with"), given.getAll("step"), given.getAll("pin")];
   // A link from Grafana names its dashboard's runs.
   const [first = "", ...more] = given.getAll("var-run");
-  return { run: text("run") || first, with: [...others, ...more], metric, step, pin, q: text("q"), a: text("a"), b: text("b") };
+  return { run: text("run") || first, with: [...others, ...more], metric, step, pin, q: text("q"), a: text("a"), b: text("b"), before: text("before"), after: text("after") };
 }
 
 /** @type {(changes: Partial<View>) => string} */

@@ -104,6 +104,8 @@ pub(super) struct Delimited<R> {
     reader: csv::Reader<R>,
     pub delimiter: Option<u8>,
     pub columns: csv::StringRecord,
+    /// The reader counts a line that ends in CRLF only once the next has begun.
+    lines_behind: u64,
 }
 
 const DELIMITED_HINT: &str = "the first line must name the columns, and text that holds the delimiter must be quoted";
@@ -111,11 +113,11 @@ const DELIMITED_HINT: &str = "the first line must name the columns, and text tha
 pub(super) fn delimited(source: impl BufRead) -> Result<Delimited<impl Read>> {
     let mut source = with_full_buffer(source)?;
     let header = source.fill_buf()?.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-    let delimiter = files::delimiter(header);
+    let (delimiter, lines_behind) = (files::delimiter(header), u64::from(header.ends_with(b"\r")));
     // With one column, no character is a delimiter.
     let mut reader = csv::ReaderBuilder::new().delimiter(delimiter.unwrap_or(0)).flexible(true).from_reader(source);
     let columns = reader.headers().map_err(|error| fault!(Corrupt, "{error}; {DELIMITED_HINT}"))?.clone();
-    Ok(Delimited { reader, delimiter, columns })
+    Ok(Delimited { reader, delimiter, columns, lines_behind })
 }
 
 impl<R: Read> Delimited<R> {
@@ -127,10 +129,11 @@ impl<R: Read> Delimited<R> {
     }
 
     pub fn read(mut self, rows: Rows) -> Result<bool> {
-        let columns = self.columns.clone();
+        let (columns, behind) = (self.columns.clone(), self.lines_behind);
         for record in self.records() {
             let record = record?;
-            let (line, cells, names) = (record.position().map_or(0, csv::Position::line), record.len(), columns.len());
+            let (line, cells, names) =
+                (record.position().map_or(0, csv::Position::line) + behind, record.len(), columns.len());
             if cells < names || record.iter().skip(names).any(|cell| !cell.is_empty()) {
                 refuse!(Corrupt, "line {line} has {cells} cells under {names} column names; {DELIMITED_HINT}");
             }
