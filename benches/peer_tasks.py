@@ -46,7 +46,9 @@ def harness(job: dict[str, Any]) -> tuple[float, list[Any]]:
             return answers
 
     datasets.load_dataset = lambda path, name=None, **_: local_dataset(Path(job["data"]), path, name)
-    model = Timed(job["folder"], dtype=job["dtype"], device="cpu", batch_size=job["batch"], max_length=job.get("context"))
+    model = Timed(
+        job["folder"], dtype=job["dtype"], device="cpu", batch_size=job["batch"], max_length=job.get("context")
+    )
     found = lm_eval.simple_evaluate(
         model, tasks=job["tasks"], num_fewshot=job.get("shots"), limit=job.get("limit"), bootstrap_iters=0
     )

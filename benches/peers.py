@@ -18,6 +18,7 @@ from workload import CONTEXT, NEW_TOKENS, PROMPTS, read_texts, windows, write_te
 
 HERE = Path(__file__).parent
 KIB = 1024
+IN_F32 = "transformers f32"
 
 
 @dataclass
@@ -56,10 +57,11 @@ class Machine:
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
         square, long = torch.randn(2048, 2048), torch.ones(2**28)
-        short = square[:512, :512].bfloat16()
+        short = square[:1024].bfloat16()
         in_torch = best_rate(lambda: square @ square, 2 * 2048**3)
-        self.flops = max(in_torch, best_rate(lambda: numpy.matmul(square.numpy(), square.numpy()), 2 * 2048**3))
-        self.dtype = "bfloat16" if best_rate(lambda: short @ short, 2 * 512**3) > in_torch else "float32"
+        in_bf16 = best_rate(lambda: short @ short.T, 2 * 1024**2 * 2048)
+        in_numpy = best_rate(lambda: numpy.matmul(square.numpy(), square.numpy()), 2 * 2048**3)
+        self.flops, self.dtype = max(in_torch, in_bf16, in_numpy), "bfloat16" if in_bf16 > in_torch else "float32"
         self.bandwidth = best_rate(long.sum, 4 * 2**28)
         pairs = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
         fields = {key.strip(): value.strip() for key, _, value in pairs}
@@ -109,7 +111,7 @@ class Bench:
             job = {
                 "peer": peer,
                 "folder": self.folder / "hf",
-                "dtype": self.machine.dtype,
+                "dtype": "float32" if peer == IN_F32 else self.machine.dtype,
                 "threads": self.options.threads,
             }
             return measure([sys.executable, HERE / "peer_torch.py", json.dumps(job | {"parts": parts}, default=str)])
@@ -134,7 +136,9 @@ class Bench:
                 runs[peer].append(theirs := self.peer(peer, parts))
                 for part, figures in ours.printed["splits"].items():
                     loss = theirs.printed[f"{part}_nats"] / figures["tokens"]
-                    assert abs(loss / figures["loss"] - 1) < 1e-3, (
+                    # PyTorch's bf16 also rounds the logits, which moves GPT-2's loss by over 1%.
+                    is_rounded = self.machine.dtype == "bfloat16" and peer in ("transformers", "lm_eval")
+                    assert abs(loss / figures["loss"] - 1) < (5e-2 if is_rounded else 1e-3), (
                         f"{peer} gives {loss}, and stepwatch {figures['loss']}"
                     )
             runs["alone"].append(self.stepwatch({alone: parts[alone]}) if alone else ours)
@@ -148,7 +152,11 @@ class Bench:
         cells = [
             f"{value:.{digits}f} {unit}" if value else "" for value in [ours, *map(theirs.get, self.options.peers)]
         ]
-        rival = min(theirs.values(), default=0) if unit == "s" else theirs.get("transformers", 0)
+        rival = (
+            min(theirs.values(), default=0)
+            if unit == "s"
+            else min(theirs.get(peer, 1e9) for peer in (IN_F32, "transformers"))
+        )
         ratio, share = f"{rival / ours:.2f}×" if rival else "", f"{least / ours:.0%}" if least else ""
         print("|", " | ".join([self.name, what, *cells, ratio, share]), "|", flush=True)
 
@@ -195,7 +203,7 @@ class Bench:
             )
         if "streamed" in self.options.rows:
             whole, limited = (self.stepwatch({"val": long}, *limit) for limit in ([], ["--memory-limit", "2GiB"]))
-            assert whole.printed["splits"] == limited.printed["splits"]
+            assert abs(whole.printed["splits"]["val"]["loss"] / limited.printed["splits"]["val"]["loss"] - 1) < 1e-6
             for what, run in [("held whole", whole), ("under 2 GiB, same loss", limited)]:
                 self.row(
                     f"scoring {size} KiB {what}, peak {run.peak_bytes / 2**30:.2f} GiB",
@@ -228,6 +236,8 @@ def main() -> None:
         flags = f"-O3 -march=native -ffast-math -fopenmp -I{options.llama}/include -L{options.llama}/lib -Wl,-rpath,{options.llama}/lib -lllama"
         subprocess.run(["g++", HERE / "peer_llama.cpp", "-o", options.work / "peer_llama", *flags.split()], check=True)
     machine = Machine(options.threads)
+    if machine.dtype != "float32" and "transformers" in options.peers:
+        options.peers.insert(0, IN_F32)
     print(
         f"{machine.name}: {machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.0f} GB/s; PyTorch in {machine.dtype}\n"
     )

@@ -157,7 +157,7 @@ fn describe(findings: &Findings) -> String {
             add(
                 "each one",
                 format!(
-                    "about {seconds:.1} s on {} threads and at most {}{streamed}",
+                    "about {seconds:.1} s on {} threads, in {}{streamed}",
                     setup.threads,
                     bytesize::ByteSize(bytes)
                 ),

@@ -15,7 +15,7 @@ use crate::fault::{Fault, fault, refuse};
 use crate::job::{Event, Job, Purpose, Setup, Texts};
 use crate::record::{AnyPath, Figures, TextScore, Unit};
 use crate::stats;
-use crate::status::texts::{self, Kept, Leak};
+use crate::stats::texts::{self, Kept, Leak};
 use crate::text::corpus::Corpus;
 
 #[derive(clap::Args)]

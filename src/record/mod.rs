@@ -91,6 +91,8 @@ impl Message {
 pub enum Document {
     Text(String),
     Tokens(Vec<u32>),
+    /// Token ids, and for each whether the trainer takes a loss on it.
+    Labelled(Vec<u32>, Vec<bool>),
     Chat(Vec<Message>),
     /// A prompt and its completion: one exchange for a chat model, running text for any other.
     Completion(String, String),
@@ -104,7 +106,9 @@ impl Document {
             Self::Chat(messages) => {
                 messages.iter().find(|message| message.role != "system").map_or("", |message| &message.content)
             }
-            Self::Tokens(ids) => return format!("{} token ids, from {:?}", ids.len(), &ids[..ids.len().min(6)]),
+            Self::Tokens(ids) | Self::Labelled(ids, _) => {
+                return format!("{} token ids, from {:?}", ids.len(), &ids[..ids.len().min(6)]);
+            }
         };
         crate::escape::excerpt(text.trim_start(), 120)
     }

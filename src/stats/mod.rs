@@ -1,7 +1,8 @@
 //! Losses and their sampling error. Tokens of one document are correlated, so the unit is the document.
 
-pub mod ranks;
+mod ranks;
 pub mod tasks;
+pub mod texts;
 
 use std::f64::consts::LN_2;
 

@@ -7,7 +7,6 @@ mod curves;
 mod judging;
 mod scores;
 pub mod sheet;
-pub mod texts;
 
 use anyhow::Result;
 use serde::{Serialize, Serializer};
@@ -163,7 +162,7 @@ impl Run {
         }
         if rows.len() < all.len() {
             notes.push(format!(
-                "{} checkpoints were replaced by a resume or a new run; their results are kept off the curve.",
+                "Checkpoints replaced by a resume or a new run, whose results are kept off the curve: {}.",
                 all.len() - rows.len()
             ));
         }

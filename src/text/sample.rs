@@ -33,7 +33,7 @@ pub fn content_hash(document: &Document) -> u64 {
 pub fn text_of(document: Document, tokenizer: &Tokenizer) -> Result<Vec<u8>> {
     Ok(match document {
         Document::Text(text) => text.into_bytes(),
-        Document::Tokens(ids) => tokenizer.bytes(&ids, false)?,
+        Document::Tokens(ids) | Document::Labelled(ids, _) => tokenizer.bytes(&ids, false)?,
         Document::Chat(messages) => {
             messages.into_iter().map(|message| message.content).collect::<Vec<_>>().join("\n").into_bytes()
         }
@@ -43,7 +43,7 @@ pub fn text_of(document: Document, tokenizer: &Tokenizer) -> Result<Vec<u8>> {
 
 /// What a piece counts towards the budget: its bytes of text. Special tokens have none, yet take time to score.
 fn weight(document: &Document, tokenizer: &Tokenizer) -> Result<u64> {
-    let least = if let Document::Tokens(ids) = document { ids.len() } else { 1 };
+    let least = if let Document::Tokens(ids) | Document::Labelled(ids, _) = document { ids.len() } else { 1 };
     Ok(text_of(document.clone(), tokenizer)?.len().max(least) as u64)
 }
 

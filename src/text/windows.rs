@@ -60,6 +60,13 @@ impl Encoded {
                     ids.first() == Some(&tokenizer.prefix) && tokenizer.bytes(&ids[..1], false)?.is_empty();
                 with(if has_prefix { ids.clone() } else { tokenizer.prefixed(ids) }, None, &text)
             }
+            Document::Labelled(ids, labelled) => {
+                let whole = Self::new(&Document::Tokens(ids.clone()), tokenizer, turns)?;
+                let counted = ids.iter().zip(labelled).filter(|(_, labelled)| **labelled || turns == Turns::All);
+                let text = tokenizer.bytes(&counted.map(|(&id, _)| id).collect::<Vec<_>>(), false)?;
+                let mask = [&vec![false; whole.tokens.len() - ids.len()], &labelled[..]].concat();
+                with(whole.tokens, Some(mask), &text)
+            }
             Document::Completion(prompt, completion) => {
                 let messages = [Message::new("user", prompt), Message::new("assistant", completion)];
                 if tokenizer.chat.is_some() {

@@ -181,3 +181,37 @@ fn a_sheet_and_a_config_from_windows_read_the_same() {
         );
     }
 }
+
+#[test]
+fn what_spreadsheets_and_people_put_around_a_table_is_not_text() {
+    let scene = Scene::with_steps(&[88]);
+    let tables = [
+        "id,text\n1,The baker\n2,\"He said \"\"no\"\"\"\n",
+        "Report,\r\n,\r\nid,text\r\n1,The baker\r\n2,\"He said \"\"no\"\"\"\r\n",
+        "sep=;\n# Exported: today\nid;text\n1;The baker\n2;\"He said \"\"no\"\"\"\n",
+        "```csv\nid, text\n1, The baker\n2, \"He said \"\"no\"\"\"\n```\n",
+        ",text\n1,The baker\n2,\"He said \"\"no\"\"\"\n",
+    ];
+    for table in tables {
+        scene.write("table.csv", table);
+        let found = scene.json("score out table.csv");
+        assert_eq!(
+            found["documents"].as_array().unwrap().iter().map(|one| &one["bytes"]).collect::<Vec<_>>(),
+            [9, 12],
+            "{table}"
+        );
+    }
+}
+
+#[test]
+fn tokens_labelled_minus_100_are_context_only() {
+    let (scene, first) = (Scene::new(), read_json(fixture("hf-gpt2/expected.json"))["first_document"].take());
+    let (ids, losses) = (&first["token_ids"].as_array().unwrap()[..30], &first["nll"].as_array().unwrap()[..30]);
+    let labels = [&vec![json!(-100); 10], &ids[10..]].concat();
+    scene.write("ids.jsonl", json!({"input_ids": ids, "labels": labels}).to_string());
+    for (flags, from) in [("", 10), ("--turns all", 0)] {
+        let found = scene.json(&format!("eval @hf-gpt2 --prompts none --val ids.jsonl {flags}"));
+        let total: f64 = losses[from..].iter().map(|loss| loss.as_f64().unwrap()).sum();
+        assert_close(&found["splits"]["val"]["loss"], total / (30 - from) as f64);
+    }
+}

@@ -13,6 +13,7 @@ mod score;
 mod service;
 mod slurm;
 mod storage;
+mod structure;
 mod support;
 mod tasks;
 mod watching;

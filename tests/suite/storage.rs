@@ -135,3 +135,36 @@ fn an_edited_prompt_or_setting_gets_a_row_of_its_own() {
         ["\"The sailor\" 6 false 4", "\"The baker\" 4 true 2", "\"The sailor\" 4 true 3"]
     );
 }
+
+/// The fixture is as version 0.1.0 wrote it. It is never written again: every later version must open it, whole.
+#[test]
+fn a_database_of_format_1_opens_whole() {
+    let scene = Scene::new();
+    copy(fixture("format-1/stepwatch.db"), scene.path("state/stepwatch.db"));
+    std::fs::create_dir(scene.path("empty")).unwrap();
+    scene.run("watch --once empty").ok();
+
+    let run = &scene.json("status out")["runs"][0];
+    assert_eq!((&run["verdict"], &run["best_step"]), (&"overfitting".into(), &88.into()));
+    let counts = ["checkpoints", "losses", "unit_nats", "generations", "task_results", "task_outcomes", "samples"];
+    assert_eq!(counts.map(|table| scene.count(table)), [8, 14, 14, 42, 7, 7, 2]);
+    for step in [22, 88, 132] {
+        assert_scored_as(run, step, step);
+        assert_close(&at(run, step)["splits"]["train"]["loss"], expected(step, "train_loss"));
+        assert_eq!(at(run, step)["tasks"]["endings"]["n"], 40);
+    }
+    assert_eq!(at(run, 154)["state"], "failed");
+    assert_has(run["notes"].to_string(), "kept off the curve: 1.");
+    let wanted = &read_json(fixture("overfit.expected.json"))["generation"]["prompts"][1];
+    assert_eq!(
+        scene.json("samples out --steps 88")["prompts"][1]["samples"][0]["token_ids"],
+        wanted["continuation_ids"]
+    );
+    let compared = scene.json("compare out@22 out@88");
+    assert_eq!(compared["answer"], "better");
+    assert!(
+        compared["most_better"][0]["text"].is_string()
+            && compared["tasks"]["endings"]["gained"]["items"][0]["prompt"].is_string()
+    );
+    scene.run("report --out report.html").ok();
+}

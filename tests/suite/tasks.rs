@@ -173,15 +173,17 @@ fn own_choices_read_the_same_from_a_spreadsheet_and_are_never_guessed_at() {
     let rows = std::fs::read_to_string(fixture("tasks/piqa/validation.jsonl")).unwrap();
     let rows: Vec<Value> = rows.lines().map(|row| serde_json::from_str(row).unwrap()).collect();
     let run = |answer: &dyn Fn(&Value) -> String, more: &str| {
-        let line = |row: &Value| format!("{};{};{};;{}\r\n", row["goal"], row["sol1"], row["sol2"], answer(row));
-        scene.write("t/quiz.csv", format!("\u{feff}q;a;b;c;Answer\r\n{}", rows.iter().map(line).collect::<String>()));
+        let line = |row: &Value| format!("{};{};{}; ;{} \r\n", row["goal"], row["sol1"], row["sol2"], answer(row));
+        scene.write("t/quiz.csv", format!("\u{feff}Q;a;b;c;Answer\r\n{}", rows.iter().map(line).collect::<String>()));
         let fields = r#"prompt: "Question: {{ q }}\nAnswer:", choices: ["{{ a }}", "{{ b }}", "{{ c }}"]"#;
         scene.write("t/quiz.yaml", format!("{{kind: multiple_choice, data: quiz.csv, {fields}{more}}}"));
         scene.run("eval @hf-gpt2 --task t/quiz.yaml --items --json")
     };
     let label = |row: &Value| row["label"].as_u64().unwrap() as usize;
-    let expected = rights(&read_json(fixture("tasks/expected.json"))[0]["tasks"]["piqa"]);
-    let text = |row: &Value| row[["sol1", "sol2"][label(row)]].to_string();
+    let trimmed = rows.iter().map(|row| row.to_string().replace(" \",\"sol1", "\",\"sol1") + "\n");
+    scene.write("piqa/validation.jsonl", trimmed.collect::<String>());
+    let expected = rights(&scene.json("eval @hf-gpt2 --task piqa --task-data . --items")["items"]["piqa"]);
+    let text = |row: &Value| row[["sol1", "sol2"][label(row)]].as_str().unwrap().to_owned();
     for answer in [
         &text as &dyn Fn(&Value) -> String,
         &|row| ["A", "b"][label(row)].into(),
@@ -193,8 +195,8 @@ fn own_choices_read_the_same_from_a_spreadsheet_and_are_never_guessed_at() {
     run(&|_| "1".into(), "").refused(2, &["quiz.csv", "answer_is: index", "answer_is: number"]);
     run(&|_| "1".into(), ", answer_is: number").ok();
     run(&|_| "C".into(), "").refused(2, &["row 1", "the answer C"]);
-    run(&text, ", answer: solution").refused(2, &["no column solution", "q, a, b, c, Answer"]);
-    run(&text, ", header: '{{ topic }}'").refused(2, &["header", "line 2", "q, a, b, c, Answer"]);
+    run(&text, ", answer: solution").refused(2, &["no column solution", "Q, a, b, c, Answer"]);
+    run(&text, ", header: '{{ topic }}'").refused(2, &["header", "line 2", "Q, a, b, c, Answer"]);
     run(&text, ", shot: 2").refused(2, &["did you mean `shots`"]);
 }
 

@@ -13,7 +13,7 @@ use crate::text::task::Item;
 use crate::text::task::marking::Marker;
 
 /// Characters kept of a reply.
-const KEPT: usize = 2000;
+const KEPT: usize = 4000;
 
 /// The prompt's tokens, cut from the left to leave room for the reply.
 pub fn input(task: &Prepared, item: &Item) -> Result<Vec<u32>> {

@@ -8,8 +8,8 @@ import { decimal, keyOf, whole } from "./format.js";
 import { loadComparison } from "./source.js";
 import { show } from "./view.js";
 
-/** The table has at most this many steps: the first, the latest, and others evenly between. */
-const MAX_STEPS = 7;
+/** The table has as many steps as fit: the latest, the first, and others evenly between. */
+const WIDTHS = { names: 370, step: 135 };
 
 /** @type {Record<string, string>} */
 const ANSWER_TONES = { better: "good", worse: "bad" };
@@ -34,7 +34,7 @@ function scoreCell(figures, metric) {
   const prefix = metric === figures.metric ? "" : `${metric}_`;
   const [value, margin, [low, high] = []] = [figures[metric], figures[`${prefix}margin`], figures[`${prefix}interval`]];
   const lopsided = Math.abs((low + high) / 2 - value) > 0.2 * margin;
-  return [spelt(metric, value), html("span", { class: "muted" }, lopsided ? ` ${spelt(metric, low)} to ${spelt(metric, high)}` : plusMinus(metric, margin))];
+  return [spelt(metric, value), html("p", { class: "muted" }, lopsided ? ` ${spelt(metric, low)} to ${spelt(metric, high)}` : plusMinus(metric, margin))];
 }
 
 /** @type {(n: number, shots: number | undefined, settings: string) => string} */
@@ -42,8 +42,8 @@ const basis = (n, shots, settings) => `n = ${whole(n)}${shots === undefined ? ""
 
 /** @type {(tested: Checkpoint[]) => void} */
 function drawScores(tested) {
-  const count = Math.min(MAX_STEPS, tested.length);
-  const spaced = Array.from({ length: count }, (_, index) => tested[Math.round((index * (tested.length - 1)) / Math.max(1, count - 1))]);
+  const count = Math.min(tested.length, Math.max(1, Math.floor((byId("tasks").clientWidth - WIDTHS.names) / WIDTHS.step)));
+  const spaced = Array.from({ length: count }, (_, index) => tested.at(-1 - Math.round((index * (tested.length - 1)) / Math.max(1, count - 1))));
   const all = tested.flatMap((checkpoint) => Object.entries(checkpoint.tasks ?? {}).map(([task, figures]) => ({ task, figures, checkpoint })));
   const latest = [...new Map(all.map((entry) => [entry.task, entry])).values()];
   const shown = tested.filter((one) => spaced.includes(one) || latest.some(({ checkpoint }) => checkpoint === one));

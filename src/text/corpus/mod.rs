@@ -256,6 +256,10 @@ impl Corpus {
 }
 
 impl Shard {
+    pub fn is_spreadsheet(&self) -> bool {
+        self.kind == Kind::Delimited
+    }
+
     /// The place at or before `offset` where reading can start: 0 for a file that can only be read from its start.
     pub fn entry_point(&self, offset: u64) -> Result<u64> {
         Ok(match self.kind {

@@ -56,9 +56,16 @@ fn from_columns(mut row: Row, text_field: Option<&str>) -> Result<Document> {
     }
     if let Some(ids) = filled("input_ids").and_then(Value::as_array) {
         let is_padding = |at: usize| filled("attention_mask").is_some_and(|mask| mask[at] == 0);
-        return from_value(
-            ids.iter().enumerate().filter(|(at, _)| !is_padding(*at)).map(|(_, id)| id.clone()).collect(),
-        );
+        let kept = || (0..ids.len()).filter(|&at| !is_padding(at));
+        // Labels that are the ids themselves, with -100 for those left out, say which tokens count.
+        let label = |at: usize| {
+            filled("labels").map(|labels| &labels[at]).filter(|label| **label == ids[at] || **label == -100)
+        };
+        let labelled: Option<Vec<_>> = kept().map(|at| Some(*label(at)? != -100)).collect();
+        return Ok(match (from_value(kept().map(|at| ids[at].clone()).collect())?, labelled) {
+            (Document::Tokens(ids), Some(labelled)) if labelled.contains(&false) => Document::Labelled(ids, labelled),
+            (document, _) => document,
+        });
     }
     let mut texts = row.values().filter(|value| value.is_string() || row.len() == 1);
     let only_text = texts.next().filter(|_| texts.next().is_none());

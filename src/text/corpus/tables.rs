@@ -104,16 +104,29 @@ pub(super) struct Delimited<R> {
     reader: csv::Reader<R>,
     pub delimiter: Option<u8>,
     pub columns: csv::StringRecord,
-    /// The reader counts a line that ends in CRLF only once the next has begun.
+    /// The reader has not seen those above the names, and counts one that ends in CRLF only once the next has begun.
     lines_behind: u64,
 }
 
 const DELIMITED_HINT: &str = "the first line must name the columns, and text that holds the delimiter must be quoted";
 
+/// Whether the first line stands above the names: a comment, a code fence, Excel's `sep=`, or a title in its first cell alone.
+fn is_preamble(lines: &[&[u8]]) -> bool {
+    let (line, is_delimiter) = (lines[0].trim_ascii_start(), |byte: &u8| b",;\t".contains(byte));
+    let filled = |line: &[u8]| line.split(is_delimiter).filter(|cell| !cell.trim_ascii().is_empty()).count();
+    let next = lines[1..].iter().map(|line| filled(line)).find(|&count| count > 0);
+    let is_title = filled(line) == 1 && !is_delimiter(&lines[0][0]) && line.iter().any(is_delimiter) && next > Some(1);
+    filled(line) == 0 || is_title || ["# ", "```", "sep="].iter().any(|start| line.starts_with(start.as_bytes()))
+}
+
 pub(super) fn delimited(source: impl BufRead) -> Result<Delimited<impl Read>> {
     let mut source = with_full_buffer(source)?;
-    let header = source.fill_buf()?.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-    let (delimiter, lines_behind) = (files::delimiter(header), u64::from(header.ends_with(b"\r")));
+    let lines: Vec<_> = source.fill_buf()?.split_inclusive(|&byte| byte == b'\n').collect();
+    let skipped = (0..lines.len()).find(|&at| !is_preamble(&lines[at..])).unwrap_or(0);
+    let header = lines.get(skipped).copied().unwrap_or_default();
+    let (delimiter, lines_behind) = (files::delimiter(header), skipped as u64 + u64::from(header.ends_with(b"\r\n")));
+    let length = lines[..skipped].concat().len();
+    source.consume(length);
     // With one column, no character is a delimiter.
     let mut reader = csv::ReaderBuilder::new().delimiter(delimiter.unwrap_or(0)).flexible(true).from_reader(source);
     let columns = reader.headers().map_err(|error| fault!(Corrupt, "{error}; {DELIMITED_HINT}"))?.clone();
@@ -125,7 +138,9 @@ impl<R: Read> Delimited<R> {
     pub fn records(&mut self) -> impl Iterator<Item = Result<csv::StringRecord>> {
         let records =
             self.reader.records().map(|record| record.map_err(|error| fault!(Corrupt, "{error}; {DELIMITED_HINT}")));
-        records.filter(|record| !record.as_ref().is_ok_and(|record| record.iter().all(|cell| cell.trim().is_empty())))
+        records.filter(|record| {
+            !record.as_ref().is_ok_and(|record| record.iter().all(|cell| ["", "```"].contains(&cell.trim())))
+        })
     }
 
     pub fn read(mut self, rows: Rows) -> Result<bool> {
@@ -137,14 +152,21 @@ impl<R: Read> Delimited<R> {
             if cells < names || record.iter().skip(names).any(|cell| !cell.is_empty()) {
                 refuse!(Corrupt, "line {line} has {cells} cells under {names} column names; {DELIMITED_HINT}");
             }
-            let row = columns
-                .iter()
-                .zip(&record)
-                .map(|(column, cell)| (column.trim().to_owned(), Value::from(cell.replace("\r\n", "\n"))));
+            let row = columns.iter().zip(&record).map(|(column, cell)| {
+                (column.trim().to_owned(), Value::from(unspaced(cell, column).replace("\r\n", "\n")))
+            });
             if !rows(row.collect()).with_context(|| format!("line {line}"))? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
+}
+
+/// In a table typed as `a, b`, the space is not part of the cell, and the reader has not seen its quotes as quotes.
+fn unspaced(cell: &str, column: &str) -> String {
+    let Some(cell) = cell.strip_prefix(' ').filter(|_| column.starts_with(' ')) else { return cell.to_owned() };
+    cell.strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'))
+        .map_or(cell.to_owned(), |inner| inner.replace("\"\"", "\""))
 }

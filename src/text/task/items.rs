@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::fields::{Fields, is_space, regex};
 use super::selection;
@@ -165,10 +165,12 @@ fn read(definition: &Definition, paths: &[AnyPath]) -> Result<Vec<Item>> {
         Ok(true)
     };
     for path in paths {
-        Corpus::open(path, None, 0)?.rows(false, &mut |row| match row {
+        let corpus = Corpus::open(path, None, 0)?;
+        corpus.rows(false, &mut |row| match row {
             Value::String(text) => {
                 pages(&text, definition)?.into_iter().try_fold(true, |_, page| take(json!({"page": page})))
             }
+            Value::Object(row) if corpus.shards[0].is_spreadsheet() => take(as_typed(row)),
             row => take(row),
         })?;
     }
@@ -178,9 +180,22 @@ fn read(definition: &Definition, paths: &[AnyPath]) -> Result<Vec<Item>> {
     Ok(items)
 }
 
+/// In a spreadsheet, spaces at the ends of a cell cannot be seen, and names are often capitalised.
+fn as_typed(mut row: Map<String, Value>) -> Value {
+    for (name, cell) in row.clone() {
+        let cell = Value::from(cell.as_str().map(str::trim));
+        row.entry(name.to_lowercase()).or_insert(cell.clone());
+        row.insert(name, cell);
+    }
+    row.into()
+}
+
 fn check(item: &Item, has_choices: bool) -> Result<()> {
     if item.answers.is_empty() || item.answers.iter().any(|answer| answer.trim().is_empty()) {
         refuse!(Usage, "its answer is empty");
+    }
+    if item.prompts.concat().is_empty() {
+        refuse!(Usage, "its prompt is empty");
     }
     let shape = (item.prompts.len(), item.choices.len());
     if has_choices && (!matches!(shape, (1, 2..) | (2.., 1)) || item.answers.len() > 1) {

@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
+use super::ranks::{self, Separation};
+use super::{figures, median};
 use crate::record::TextScore;
-use crate::stats::ranks::{self, Separation};
-use crate::stats::{self, median};
 
 /// Fewer documents than this on either side cannot show that there is no leak.
 const LEAST_DOCUMENTS: usize = 20;
@@ -27,7 +27,7 @@ pub struct Kept {
 impl Kept {
     pub fn of(score: &TextScore) -> Self {
         let TextScore { unit, min_k, min_k_plus, .. } = *score;
-        let bpb = if unit.tokens == 0 { f64::NAN } else { stats::figures(&[unit]).bpb };
+        let bpb = if unit.tokens == 0 { f64::NAN } else { figures(&[unit]).bpb };
         Self { bytes: unit.bytes as f64, bpb, min_k, min_k_plus }
     }
 }
