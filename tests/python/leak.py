@@ -20,7 +20,7 @@ for path in [FIXTURES / "hf-gpt2", FIXTURES / "hf-llama", f"{folder}/wide"]:
     documents = []
     for index, text in enumerate(texts("val.jsonl")):
         ids = torch.tensor(tokenizer.encode(text))
-        if len(ids) > 64:
+        if not 2 <= len(ids) <= 64:
             continue
         with torch.no_grad():
             log_p = model(ids[None]).logits[0, :-1].double().log_softmax(-1)

@@ -141,23 +141,24 @@ fn new_documents_are_written_back_as_they_were() {
 fn pyarrow_reads_the_kept_rows_of_parquet_and_arrow() {
     let scene = Scene::with_steps(&[88]);
     python("tables.py", &[scene.path("").as_os_str()]);
-    for (from, to, read) in
-        [("zstd.parquet", "a.parquet", "parquet"), ("ids.parquet", "b.parquet", "parquet"), ("arrow", "c", "arrow")]
-    {
+    for (from, to, read) in [
+        ("zstd.parquet", "a.parquet", "from_parquet"),
+        ("ids.parquet", "b.parquet", "from_parquet"),
+        ("arrow", "c", "from_file"),
+    ] {
         let found = scene.json(&format!("score out {from} --keep-top 25% --out {to}"));
         let is_kept = |(_, bpb): &(usize, Value)| bpb.as_f64() >= found["kept"]["least_bpb"].as_f64();
         let kept: Vec<_> =
             figures(&found, "bpb").into_iter().enumerate().filter(is_kept).map(|(index, _)| index).collect();
         assert_eq!(kept.len(), 10);
-        let files = if read == "arrow" { "/*.arrow" } else { "" };
         let check = format!(
-            "import datasets\nread = lambda path: datasets.load_dataset('{read}', data_files=path + '{files}', cache_dir='cache')['train']\n\
-             assert read('{to}').to_list() == read('{from}').select({kept:?}).to_list()"
+            "import datasets, glob\n\
+             files = lambda path: sorted(glob.glob(path + '/*.arrow')) or [path]\n\
+             read = lambda path: [row for file in files(path) for row in datasets.Dataset.{read}(file)]\n\
+             assert read('{to}') == [row for index, row in enumerate(read('{from}')) if index in {kept:?}]"
         );
-        Finished::of(
-            Command::new("python").args(["-c", &check]).env("HF_HUB_OFFLINE", "1").current_dir(scene.path("")),
-        )
-        .ok();
+        let mut python = Command::new("python");
+        Finished::of(python.args(["-c", &check]).env("HF_HOME", scene.path("hub")).current_dir(scene.path(""))).ok();
     }
 }
 
