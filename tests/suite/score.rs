@@ -109,7 +109,8 @@ fn new_documents_are_written_back_as_they_were() {
     let new: Vec<_> = expected["documents"].as_array().unwrap().iter().map(is_new).collect();
     let count = new.iter().filter(|&&new| new).count();
     assert!((5..35).contains(&count));
-    let formats: [(&str, &str, &dyn Fn(usize) -> String); 2] = [
+    type Row<'a> = &'a dyn Fn(usize) -> String;
+    let formats: [(&str, &str, Row); 2] = [
         ("jsonl", "", &|at| {
             format!("{{ \"id\": {at}.10, \"big\": 123456789012345678901234567890, \"text\": {} }}\n", json!(texts[at]))
         }),
