@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, GPT2Tokenizer
 from workload import CONTEXT, NEW_TOKENS, read_texts, windows
 
 BATCH_TOKENS = 1024
@@ -16,7 +16,8 @@ BATCH_TOKENS = 1024
 
 class Script:
     def __init__(self, folder: str, dtype: torch.dtype) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left", pad_token="<|endoftext|>")
+        # Every model has GPT-2's tokenizer. AutoTokenizer would rebuild it as the model's family's.
+        self.tokenizer = GPT2Tokenizer.from_pretrained(folder, padding_side="left", pad_token="<|endoftext|>")
         self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
     def nats(self, texts: list[str]) -> float:
@@ -49,7 +50,9 @@ class Script:
 
 class Harness:
     def __init__(self, folder: str, dtype: torch.dtype) -> None:
-        self.model = HFLM(folder, dtype=dtype, device="cpu", max_length=CONTEXT)
+        self.model = HFLM(
+            folder, tokenizer=GPT2Tokenizer.from_pretrained(folder), dtype=dtype, device="cpu", max_length=CONTEXT
+        )
 
     def nats(self, texts: list[str]) -> float:
         self.model.batch_size_per_gpu = max(1, 4 * BATCH_TOKENS // max(map(len, texts)))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy
 import torch
-from transformers import AutoTokenizer
+from transformers import GPT2Tokenizer
 from workload import CONTEXT, NEW_TOKENS, PROMPTS, read_texts, windows, write_texts
 
 HERE = Path(__file__).parent
@@ -79,7 +79,7 @@ class Bench:
         if not (self.folder / "sizes.json").exists():
             subprocess.run([sys.executable, HERE / "models.py", name, self.folder], check=True, capture_output=True)
         self.sizes = json.loads((self.folder / "sizes.json").read_text())
-        self.tokenizer = AutoTokenizer.from_pretrained(self.folder / "hf")
+        self.tokenizer = GPT2Tokenizer.from_pretrained(self.folder / "hf")
 
     def tokenized(self, part: str, path: Path) -> list[tuple[list[int], int]]:
         return windows(self.tokenizer, path.read_text().splitlines() if part == "prompts" else read_texts(path))

@@ -9,14 +9,12 @@ from typing import Any
 
 from peers import HERE, Machine, measure
 
-# Our name, the peer and its name, shots, and items. MMLU's subjects are a short one and a long one.
+# Our name, the peer and its name, shots, and items.
 TASKS = [
-    ("hellaswag", "lm_eval", "hellaswag", 0, 100),
-    ("mmlu/marketing", "lm_eval", "mmlu_marketing", 5, 50),
-    ("mmlu/high_school_statistics", "lm_eval", "mmlu_high_school_statistics", 5, 30),
-    ("core/arc_easy", "nanochat", "arc_easy", 10, 20),
-    ("core/hellaswag", "nanochat", "hellaswag", 10, 12),
-    ("core/piqa", "nanochat", "piqa", 10, 20),
+    ("hellaswag", "lm_eval", "hellaswag", 0, 64),
+    ("mmlu/marketing", "lm_eval", "mmlu_marketing", 5, 30),
+    ("core/arc_easy", "nanochat", "arc_easy", 10, 12),
+    ("core/piqa", "nanochat", "piqa", 10, 12),
     ("core/jeopardy", "nanochat", "jeopardy", 10, 30),
 ]
 

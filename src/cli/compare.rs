@@ -35,8 +35,8 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let store = args.state.open()?;
+    let runs = Run::load_all(&store, &[])?;
     let found = store.transaction(|| {
-        let runs = Run::load_all(&store, &[])?;
         compare::compare(
             &store,
             &runs.iter().collect::<Vec<_>>(),

@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let store = args.state.open()?;
-    let runs = store.transaction(|| Run::load_all(&store, args.run.as_slice()))?;
+    let runs = Run::load_all(&store, args.run.as_slice())?;
     if args.csv {
         let table = super::spreadsheet::csv(&runs)?;
         return output.print(&(), || table);

@@ -32,9 +32,10 @@ pub fn columns(rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<_>> = rows.iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
     let layout = |column: usize| {
         let cells = || rows.iter().filter_map(|row| row.get(column));
-        let numeric = cells()
-            .skip(1)
-            .all(|cell| cell.chars().next().is_none_or(|first| first.is_ascii_digit() || "+-N".contains(first)));
+        let numeric = cells().skip(1).all(|cell| {
+            !cell.contains(", ")
+                && cell.chars().next().is_none_or(|first| first.is_ascii_digit() || "+-N".contains(first))
+        });
         (cells().map(|cell| width(cell)).max().unwrap_or(0), numeric)
     };
     let layouts: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(layout).collect();

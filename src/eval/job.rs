@@ -150,7 +150,7 @@ impl<'a> Work<'a> {
         let mut work = Self { job, tokenizer, splits, sheet, tasks: Vec::new(), task_fault: None, texts };
         for order in &job.tasks {
             let limits = within(settings.context.unwrap_or(limits.positions));
-            let prepared = tasks::Prepared::new(order, tokenizer, limits, settings.context.or(most));
+            let prepared = tasks::Prepared::new(order, tokenizer, limits, most);
             match prepared.and_then(|task| task.demand().map(|demand| (task, demand))) {
                 Ok(task) => work.tasks.push(task),
                 Err(error) => put_off(job, error, &mut work.task_fault)?,

@@ -8,7 +8,8 @@ mod judging;
 mod scores;
 pub mod sheet;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use rayon::prelude::*;
 use serde::{Serialize, Serializer};
 
 pub use board::{Activity, Board, Entry, Histogram};
@@ -134,11 +135,20 @@ impl Run {
         Self::new(store, run, &store.checkpoints(run.id)?, &Curves::load(store, run.id)?)
     }
 
-    /// The runs with these names or folders; with none given, all.
+    /// The runs with these names or folders; with none given, all. Each is read in a transaction of its own, so the
+    /// caller must hold none.
     pub fn load_all(store: &Store, wanted: &[String]) -> Result<Vec<Self>> {
         let named = wanted.iter().map(|name| find_run(store, Some(name)));
         let rows = if wanted.is_empty() { store.runs()? } else { named.collect::<Result<_>>()? };
-        rows.iter().map(|row| Self::load(store, row)).collect()
+        let state = files::parent(&store.path);
+        let load = |rows: &[RunRow]| {
+            let store = Store::read(state)?.context("the database is gone")?;
+            rows.iter()
+                .map(|row| store.transaction(|| Self::load(&store, &store.run(row.id)?)))
+                .collect::<Result<Vec<_>>>()
+        };
+        let parts = rows.par_chunks(rows.len().div_ceil(rayon::current_num_threads()).max(1)).map(load);
+        Ok(parts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     }
 
     pub fn new(store: &Store, run: &RunRow, all: &[CheckpointRow], curves: &Curves) -> Result<Self> {
