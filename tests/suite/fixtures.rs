@@ -151,3 +151,16 @@ pub fn published_gpt2() -> PathBuf {
 fn the_published_gpt2() {
     matches_pytorch(&published_gpt2(), &read_json(fixture("gpt2-124m.expected.json")), DeviceChoice::Cpu);
 }
+
+#[test]
+#[ignore = "needs openai-community/gpt2 in the hub cache"]
+fn automatic_precision_keeps_the_loss_within_a_thousandth() {
+    let (scene, gpt2) = (Scene::new(), published_gpt2());
+    scene.write("prose.txt", std::fs::read_to_string(fixture("prose.txt")).unwrap());
+    let line = format!("eval {} --val prose=prose.txt --val val=val.jsonl --prompts none --device cpu", gpt2.display());
+    let [auto, exact] = ["auto", "f32"].map(|precision| scene.json(&format!("{line} --precision {precision}")));
+    assert_eq!(exact["precision"], "f32");
+    let loss = |found: &Value| found["splits"]["val"]["loss"].as_f64().unwrap();
+    assert!((loss(&auto) / loss(&exact) - 1.0).abs() < 1e-3, "{auto}");
+    assert_eq!(auto["precision"] == "f32", loss(&auto) == loss(&exact), "a loss says how it was computed");
+}
