@@ -117,8 +117,8 @@ struct Stream {
 }
 
 impl Stream {
-    fn row(&mut self, score: &TextScore) -> std::io::Result<()> {
-        let (Unit { document: index, tokens, bytes, .. }, bpb) = (score.unit, Kept::of(score).bpb);
+    fn row(&mut self, score: &TextScore, bpb: f64) -> std::io::Result<()> {
+        let Unit { document: index, tokens, bytes, .. } = score.unit;
         let Figures { loss, perplexity, .. } = stats::figures(&[score.unit]);
         let is_first = !std::mem::replace(&mut self.started, true);
         if self.json {
@@ -176,9 +176,11 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
                 // After a fall-back to the CPU, the first documents come again.
                 let seen = kept[side].len();
                 for score in scores.into_iter().filter(|score| score.unit.document >= seen) {
-                    kept[side].push(Kept::of(&score));
+                    let one = Kept::of(&score);
+                    let bpb = one.bpb;
+                    kept[side].push(one);
                     if side == 0 {
-                        stream.row(&score)?;
+                        stream.row(&score, bpb)?;
                         units.push(score.unit);
                         excerpts.extend(args.anomalies.map(|_| score.excerpt));
                     }

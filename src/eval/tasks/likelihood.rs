@@ -101,7 +101,8 @@ pub fn outcomes(
     let each = items.iter().map(|item| windows(task, item).with_context(|| task.place(item)));
     let each: Vec<_> = each.collect::<Result<_>>()?;
     let detail = if task.definition.kind == Kind::Completion { Detail::Likeliest } else { Detail::Loss };
-    let mut predictions = model.predict(&each.concat().concat(), detail, progress)?.into_iter();
+    let all: Vec<_> = each.iter().flatten().flatten().cloned().collect();
+    let mut predictions = model.predict(&all, detail, progress)?.into_iter();
     let outcome = |(item, options): (&Item, &Vec<Vec<Window>>)| {
         let scored = options.iter().map(|windows| predictions.by_ref().take(windows.len()).flatten().collect());
         decide(task, item, &scored.collect::<Vec<_>>())

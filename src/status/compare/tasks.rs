@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{Answer, members, name_of, spread};
-use crate::fault::{fault, refuse};
+use crate::fault::refuse;
 use crate::record::{Outcome, Question};
 use crate::stats::{self, Ratio};
 use crate::status::{Checkpoint, Named, Run, Scores};
@@ -153,7 +153,7 @@ fn difference(store: &Store, sides: [(&str, Vec<&TaskRow>); 2]) -> Result<Differ
         );
     }
     if all().any(|row| !row.figures.measures[0].value.is_finite()) {
-        return Err(fault!(Other, "the output of {a} or {b} on {task} is not finite, so there is nothing to compare"));
+        refuse!(Other, "the output of {a} or {b} on {task} is not finite, so there is nothing to compare");
     }
 
     let questions = store.questions(&first.protocol)?;

@@ -9,7 +9,7 @@ use super::selection;
 use crate::config::MAX_SAMPLE_BYTES;
 use crate::config::task::{AnswerIs, Definition, Kind};
 use crate::escape::excerpt;
-use crate::fault::{fault, refuse};
+use crate::fault::refuse;
 use crate::job::TaskOrder;
 use crate::record::{AnyPath, Message, Question};
 use crate::text::corpus::Corpus;
@@ -240,10 +240,10 @@ fn settle_answers(items: &mut [Item], given: Option<AnswerIs>) -> Result<()> {
     let (first, golds) = fitting.next().context("there is no reading")?;
     if let Some((other, _)) = fitting.find(|(_, others)| *others != golds) {
         let [a, b] = [first, other].map(|reading| format!("{reading:?}").to_lowercase());
-        return Err(fault!(
+        refuse!(
             Usage,
             "the answers can be read in two ways; set `answer_is: {a}` or `answer_is: {b}` (an index counts from 0, a number from 1)"
-        ));
+        );
     }
     items.iter_mut().zip(golds).for_each(|(item, gold)| item.gold = gold);
     Ok(())

@@ -18,7 +18,7 @@ pub fn select(order: &TaskOrder, mut items: Vec<Item>, pool: Option<Vec<Item>>) 
     let (style, choice, shots, available) =
         (order.definition.style, order.definition.shot_choice, order.shots, items.len());
     let limit = order.limit.unwrap_or(usize::MAX);
-    let mut pool = pool.or_else(|| (shots > 0).then(|| items.clone())).unwrap_or_default();
+    let mut pool = pool.or_else(|| (shots > 0 && style != Style::Core).then(|| items.clone())).unwrap_or_default();
     match style {
         Style::Core => Python::new(SHUFFLE_SEED).shuffle(&mut items),
         Style::NanochatChat => numpy_shuffle(&mut items),
