@@ -42,35 +42,64 @@ impl Cause {
     }
 }
 
-/// One line for the user: the file, the cause and what to do.
+/// One line for the user: the file and the cause, and then what to do.
 #[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
 pub struct Fault {
     pub cause: Cause,
     pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub advice: Option<String>,
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match &self.advice {
+            Some(advice) => write!(formatter, "{}; {advice}", self.message),
+            None => formatter.write_str(&self.message),
+        }
+    }
 }
 
 impl Fault {
     pub fn new(cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, message: message.into() }
+        Self { cause, message: message.into(), advice: None }
+    }
+
+    pub fn advise(self, advice: impl Into<String>) -> Self {
+        Self { advice: Some(advice.into()), ..self }
     }
 
     /// Flattens an error and its context into one line.
     pub fn of(error: &anyhow::Error) -> Self {
-        let cause = match error.downcast_ref::<Self>() {
+        let found = error.downcast_ref::<Self>();
+        let cause = match found {
             Some(fault) => fault.cause,
             None if error.is::<std::io::Error>() => Cause::Unreadable,
             None => Cause::Other,
         };
-        Self::new(cause, format!("{error:#}").replace('\n', " "))
+        let describe = |part: &(dyn std::error::Error + 'static)| match part.downcast_ref::<Self>() {
+            Some(fault) => fault.message.clone(),
+            None => part.to_string(),
+        };
+        let message = error.chain().map(describe).collect::<Vec<_>>().join(": ").replace('\n', " ");
+        Self { cause, message, advice: found.and_then(|fault| fault.advice.clone()) }
     }
 }
 
-/// An error with the given [`Cause`] and a formatted message.
+/// An error with the given [`Cause`] and a formatted message. After that may come `advice =` and a second format.
 macro_rules! fault {
-    ($cause:ident, $($message:tt)+) => {
+    (@$cause:ident [$($message:tt)+]) => {
         anyhow::Error::from($crate::fault::Fault::new($crate::fault::Cause::$cause, format!($($message)+)))
     };
+    (@$cause:ident [$($message:tt)+] , advice = $($advice:tt)+) => {
+        anyhow::Error::from(
+            $crate::fault::Fault::new($crate::fault::Cause::$cause, format!($($message)+)).advise(format!($($advice)+)),
+        )
+    };
+    (@$cause:ident [$($message:tt)+] $next:tt $($rest:tt)*) => {
+        $crate::fault::fault!(@$cause [$($message)+ $next] $($rest)*)
+    };
+    ($cause:ident, $format:tt $($rest:tt)*) => { $crate::fault::fault!(@$cause [$format] $($rest)*) };
 }
 
 /// Returns early with a [`fault!`].

@@ -18,7 +18,7 @@ pub const MAX_FILE_BYTES: u64 = 128 << 20;
 pub fn open(path: &Path) -> Result<File> {
     let context = || format!("cannot read {}", path.display());
     if !path.metadata().with_context(context)?.is_file() {
-        refuse!(Unreadable, "{} is not a regular file; give the path of a file", path.display());
+        refuse!(Unreadable, "{} is not a regular file", path.display(), advice = "give the path of a file");
     }
     File::open(path).with_context(context)
 }
@@ -44,7 +44,7 @@ pub fn decoded(bytes: impl Read) -> impl Read {
 
 pub fn read_text(path: &Path) -> Result<String> {
     std::io::read_to_string(decoded(open_small(path)?))
-        .map_err(|error| fault!(Corrupt, "{}: {error}; save it as UTF-8", path.display()))
+        .map_err(|error| fault!(Corrupt, "{}: {error}", path.display(), advice = "save it as UTF-8"))
 }
 
 /// Parses JSON as Python writes it: a bare `NaN` or `Infinity` becomes the string `"NaN"`.

@@ -85,7 +85,7 @@ pub fn tokenizer(name: &Path) -> Result<PathBuf> {
     const FILES: [&str; 4] =
         ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
     let neither = format!("the tokenizer {} is not a file or folder", name.display());
-    let repository = repository(name).ok_or_else(|| fault!(Unreadable, "{neither}; check the path"))?;
+    let repository = repository(name).ok_or_else(|| fault!(Unreadable, "{neither}", advice = "check the path"))?;
     if let Some(folder) = cached(name, None).filter(|folder| folder.join(FILES[0]).exists()) {
         return Ok(folder);
     }
@@ -95,8 +95,9 @@ pub fn tokenizer(name: &Path) -> Result<PathBuf> {
             bytes => Ok(std::fs::write(folder.join(file), bytes?)?),
         })
     };
-    downloaded(&format!("tokenizers/{}", repository.replace('/', "--")), fill)
-        .map_err(|error| fault!(Unreadable, "{neither}, and the hub did not give it ({error:#}); give its path"))
+    downloaded(&format!("tokenizers/{}", repository.replace('/', "--")), fill).map_err(|error| {
+        fault!(Unreadable, "{neither}, and the hub did not give it ({error:#})", advice = "give its path")
+    })
 }
 
 /// The hub's Parquet export of one split. `dataset` is `owner/name/configuration`.

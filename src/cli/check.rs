@@ -55,7 +55,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let orders = Orders::new(WatchConfig::load(args.config.as_deref(), &args.options.section(args.run_dir)?)?)?;
     let examine = |(dir, wanted): &(PathBuf, &Wanted)| {
         let mut findings = Findings { path: dir.display().to_string(), ..Findings::default() };
-        findings.error = examine(dir, wanted, &mut findings).err().map(|error| Fault::of(&error).message);
+        findings.error = examine(dir, wanted, &mut findings).err().map(|error| Fault::of(&error).to_string());
         findings
     };
     let runs: Vec<_> = orders.matches(&|_| false).0.iter().map(examine).collect();

@@ -30,8 +30,9 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     if out.starts_with(&dir) {
         refuse!(
             Usage,
-            "{} would be inside the run folder, where stepwatch never writes; give another place with --out",
-            out.display()
+            "{} would be inside the run folder, where stepwatch never writes",
+            out.display(),
+            advice = "give another place with --out"
         );
     }
     let folder = files::parent(&out);
@@ -65,7 +66,9 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         train = line("train", facts.own_train.as_deref(), &TRAIN_WORDS),
     );
     let created = std::fs::File::create_new(&out).and_then(|mut file| file.write_all(text.as_bytes()));
-    created.map_err(|error| fault!(Other, "cannot write {}: {error}; give another file with --out", out.display()))?;
+    created.map_err(|error| {
+        fault!(Other, "cannot write {}: {error}", out.display(), advice = "give another file with --out")
+    })?;
     let shown = printable(&args.out.display().to_string());
     output.print(&serde_json::json!({"path": out.to_string_lossy()}), || {
         format!("Wrote {shown}. Look over its `val` and `train`, then run:\n  stepwatch check --config {shown}\n  stepwatch watch --config {shown}")

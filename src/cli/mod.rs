@@ -71,7 +71,7 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let fault = Fault::of(&error);
-    terminal::say(&format!("error: {}", printable(&fault.message)));
+    terminal::say(&format!("error: {}", printable(&fault.to_string())));
     ExitCode::from(if fault.cause == Cause::Usage { 2 } else { 1 })
 }
 

@@ -150,8 +150,9 @@ impl StateOption {
         Store::read(&dir)?.ok_or_else(|| {
             fault!(
                 Unreadable,
-                "{} holds no results; start `stepwatch watch`, or give the --state that it uses",
-                dir.display()
+                "{} holds no results",
+                dir.display(),
+                advice = "start `stepwatch watch`, or give the --state that it uses"
             )
         })
     }

@@ -63,7 +63,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         args.steps.iter().map(chosen).collect::<Result<_>>()?
     };
     if columns.is_empty() {
-        refuse!(Other, "{name} has no generations; wait for a checkpoint, and leave --prompts on");
+        refuse!(Other, "{name} has no generations", advice = "wait for a checkpoint, and leave --prompts on");
     }
 
     let prompts = store.prompts(run.summary.id)?;

@@ -152,7 +152,7 @@ impl Stream {
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let section = args.options.clone().section(None)?;
     if section.tasks.is_some() {
-        refuse!(Usage, "`score` runs no tasks; give --task to `stepwatch eval`");
+        refuse!(Usage, "`score` runs no tasks", advice = "give --task to `stepwatch eval`");
     }
     let (settings, checkpoint) = (Settings::new(&section)?, super::eval::checkpoint(&args.checkpoint)?);
     let paths = [&args.texts].into_iter().chain(&args.reference).map(|path| std::path::absolute(path).map(AnyPath));
@@ -197,7 +197,12 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let [documents, reference] = &kept;
     let concluded = scored.and_then(|()| {
         if units.iter().all(|unit| unit.tokens == 0) {
-            refuse!(Corrupt, "{} holds no text; give a file with at least one document", args.texts.display());
+            refuse!(
+                Corrupt,
+                "{} holds no text",
+                args.texts.display(),
+                advice = "give a file with at least one document"
+            );
         }
         ending.total = Some(stats::figures(&units));
         if quiet && units.iter().any(|unit| !unit.nats.is_finite()) {
@@ -217,7 +222,12 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             args.anomalies.map(|count| texts::anomalies(documents).into_iter().take(count).map(anomaly).collect());
         if let Some((targets, out)) = targets.zip(args.out) {
             if corpus.stamp() != stamp {
-                refuse!(Changed, "{} changed while it was being scored; nothing is written", args.texts.display());
+                refuse!(
+                    Changed,
+                    "{} changed while it was being scored",
+                    args.texts.display(),
+                    advice = "nothing is written"
+                );
             }
             let least_bpb =
                 args.keep_above.unwrap_or_else(|| texts::top_threshold(documents, args.keep_top.unwrap_or(1.0)));
@@ -231,7 +241,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         }
         Ok(())
     });
-    ending.error = concluded.as_ref().err().map(|error| Fault::of(error).message);
+    ending.error = concluded.as_ref().err().map(|error| Fault::of(error).to_string());
     let ended = stream.end(&ending);
     concluded.and(ended)
 }

@@ -51,7 +51,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     });
     match errors.next().filter(|_| args.once).map(|first| (first, errors.count())) {
         Some((first, 0)) => refuse!(Other, "a checkpoint failed: {first}"),
-        Some((first, more)) => refuse!(Other, "{} checkpoints failed; the first: {first}", more + 1),
+        Some((first, more)) => refuse!(Other, "{} checkpoints failed", more + 1, advice = "the first: {first}"),
         None => Ok(()),
     }
 }

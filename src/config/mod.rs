@@ -79,7 +79,7 @@ impl Settings {
         }
         let temperature = given.temperature.unwrap_or(0.0);
         if !(temperature.is_finite() && temperature >= 0.0) {
-            refuse!(Usage, "temperature is {temperature}; give 0 for greedy decoding, or more for sampling");
+            refuse!(Usage, "temperature is {temperature}", advice = "give 0 for greedy decoding, or more for sampling");
         }
         if let Some(SampleSize::Bytes(bytes)) = given.sample_bytes {
             within("sample_bytes", Some(bytes as usize), MAX_SAMPLE_BYTES as usize)?;
@@ -153,7 +153,7 @@ impl TaskSettings {
 fn within(key: &str, value: Option<usize>, most: usize) -> Result<Option<usize>> {
     match value {
         Some(value) if !(1..=most).contains(&value) => {
-            refuse!(Usage, "{key} is {value}; give a number from 1 to {most}")
+            refuse!(Usage, "{key} is {value}", advice = "give a number from 1 to {most}")
         }
         _ => Ok(value),
     }
@@ -283,10 +283,14 @@ impl RunConfig {
     fn new(section: Section, state: &Path) -> Result<Self> {
         let (settings, tasks) = (Settings::new(&section)?, TaskSettings::new(&section, Some(WATCHED_ITEMS))?);
         let dir = section.dir.ok_or_else(|| {
-            fault!(Usage, "there is no run to watch; give its folder, or a --config whose runs each have a `dir`")
+            fault!(
+                Usage,
+                "there is no run to watch",
+                advice = "give its folder, or a --config whose runs each have a `dir`"
+            )
         })?;
         if section.on_verdict.as_ref().is_some_and(|hook| hook.command.is_empty() && hook.webhook.is_none()) {
-            refuse!(Usage, "on_verdict has nothing to do; give it a `command` or a `webhook`");
+            refuse!(Usage, "on_verdict has nothing to do", advice = "give it a `command` or a `webhook`");
         }
         let keep_dir = section.keep_dir.map_or(state.join("kept"), |dir| dir.0);
         Ok(Self {
@@ -312,6 +316,6 @@ pub fn state_dir(given: Option<&Path>) -> Result<PathBuf> {
     };
     let dir = given.map(Path::to_owned).or_else(|| variable("STEPWATCH_STATE")).or_else(xdg);
     Ok(files::canonical(&std::path::absolute(
-        dir.ok_or_else(|| fault!(Usage, "there is no home directory to keep results in; give --state"))?,
+        dir.ok_or_else(|| fault!(Usage, "there is no home directory to keep results in", advice = "give --state"))?,
     )?))
 }

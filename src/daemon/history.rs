@@ -105,7 +105,7 @@ impl Run {
         let found = match inspected {
             Ok(found) => Some(found),
             Err(fault) if sighting.excuses(&fault, self.once) => {
-                self.row.conditions.waiting.push(fault.message.split("; ").next().unwrap_or_default().to_owned());
+                self.row.conditions.waiting.push(fault.message);
                 self.unfinished.insert(path.to_owned());
                 return Ok(false);
             }

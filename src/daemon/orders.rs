@@ -28,8 +28,9 @@ impl Orders {
             if run.dir.is_file() {
                 refuse!(
                     Usage,
-                    "{} is a file; watch the folder that holds it, or give it to `stepwatch eval`",
-                    run.dir.display()
+                    "{} is a file",
+                    run.dir.display(),
+                    advice = "watch the folder that holds it, or give it to `stepwatch eval`"
                 );
             }
             for dir in files::expand(&run.dir)? {
@@ -39,15 +40,21 @@ impl Orders {
                 {
                     refuse!(
                         Usage,
-                        "{} is inside the run folder {}, where stepwatch never writes; give another --state or keep_dir",
+                        "{} is inside the run folder {}, where stepwatch never writes",
                         inside.display(),
-                        dir.display()
+                        dir.display(),
+                        advice = "give another --state or keep_dir"
                     );
                 }
             }
             for split in run.settings.splits(&Default::default()) {
                 if Corpus::open(&split.path, run.settings.text_field.as_deref(), 0)?.first()?.is_none() {
-                    refuse!(Corrupt, "{} holds no text; give a file with at least one document", split.path.display());
+                    refuse!(
+                        Corrupt,
+                        "{} holds no text",
+                        split.path.display(),
+                        advice = "give a file with at least one document"
+                    );
                 }
             }
             let (sheet, tasks) = (sheet::wanted(&run.settings)?, task::orders(&run.tasks, &run.settings)?);
@@ -67,7 +74,7 @@ impl Orders {
     pub fn require_folders(&self) -> Result<()> {
         for pattern in self.wanted.iter().map(|wanted| &wanted.config.dir) {
             if !files::expand(pattern)?.iter().any(|dir| dir.is_dir()) {
-                refuse!(Unreadable, "there is no folder {}; check the path", pattern.display());
+                refuse!(Unreadable, "there is no folder {}", pattern.display(), advice = "check the path");
             }
         }
         Ok(())

@@ -28,8 +28,9 @@ pub fn unchanged(job: &Job) -> Result<()> {
     if Stamp::of_checkpoint(&job.checkpoint).digest != job.stamp {
         refuse!(
             Changed,
-            "{} changed while it was being read; try again once the save has ended",
-            job.checkpoint.display()
+            "{} changed while it was being read",
+            job.checkpoint.display(),
+            advice = "try again once the save has ended"
         );
     }
     Ok(())
@@ -66,8 +67,9 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
     if let Some(limit) = most.filter(|&limit| context > limit && spec.is_some()) {
         refuse!(
             Usage,
-            "context is {context}, but {} has positions for only {limit} tokens; lower --context",
-            path.display()
+            "context is {context}, but {} has positions for only {limit} tokens",
+            path.display(),
+            advice = "lower --context"
         );
     }
     let work = Work::new(job, &subject, &tokenizer, limits, most, context)?;

@@ -104,8 +104,9 @@ impl Prepared {
         if windows.is_empty() {
             refuse!(
                 Unsupported,
-                "{} has no tokens to score; conversations need an assistant's turn, or `turns: all`",
-                split.path.display()
+                "{} has no tokens to score",
+                split.path.display(),
+                advice = "conversations need an assistant's turn, or `turns: all`"
             );
         }
         let text_hash = digest(&(&sample.documents, settings.turns));

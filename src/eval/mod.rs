@@ -54,9 +54,10 @@ impl Limits {
             None => Ok(()),
             Some(id) => refuse!(
                 Unsupported,
-                "{} gives token {id}, but the model has only {}; use the tokenizer that it was trained with",
+                "{} gives token {id}, but the model has only {}",
                 tokenizer.origin,
-                self.vocabulary
+                self.vocabulary,
+                advice = "use the tokenizer that it was trained with"
             ),
         }
     }

@@ -61,7 +61,7 @@ impl Scorer {
     }
 
     fn wrong(&self, key: &str, why: &dyn std::fmt::Display) -> anyhow::Error {
-        fault!(Unsupported, "the scorer {} gave a wrong `{key}`: {why}; see docs/scorer.md", self.name)
+        fault!(Unsupported, "the scorer {} gave a wrong `{key}`: {why}", self.name, advice = "see docs/scorer.md")
     }
 }
 

@@ -99,9 +99,10 @@ fn find_base(adapter: &Checkpoint, origin: &Path, settings: &Settings) -> Result
     found.or_else(|| hub::cached(name, adapter.config["revision"].as_str())).ok_or_else(|| {
         fault!(
             Unreadable,
-            "{} is an adapter on {}, which is neither a model folder nor in the hub cache; give its folder with --base",
+            "{} is an adapter on {}, which is neither a model folder nor in the hub cache",
             adapter.path.display(),
-            name.display()
+            name.display(),
+            advice = "give its folder with --base"
         )
     })
 }

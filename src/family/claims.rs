@@ -211,7 +211,7 @@ impl Dense {
 
 pub fn checked(name: &str, stored: Stored, shape: &[usize]) -> Result<Stored> {
     if let Dtype::Other(dtype, _) = &stored.dtype {
-        refuse!(Unsupported, "tensor {name} is {dtype}; save the weights unquantised, as f32, f16 or bf16");
+        refuse!(Unsupported, "tensor {name} is {dtype}", advice = "save the weights unquantised, as f32, f16 or bf16");
     }
     if stored.shape != shape {
         refuse!(Unsupported, "tensor {name} is {:?}, but the config implies {shape:?}", stored.shape);

@@ -44,20 +44,30 @@ impl Lora {
     pub fn new(config: Value, tensors: Tensors) -> Result<Self> {
         let merge = "merge it into the base with merge_and_unload() and save that";
         if config["peft_type"] != "LORA" {
-            refuse!(Unsupported, "adapter key peft_type is {}, which is not implemented; {merge}", config["peft_type"]);
+            refuse!(
+                Unsupported,
+                "adapter key peft_type is {}, which is not implemented",
+                config["peft_type"],
+                advice = "{merge}"
+            );
         }
         let is_set =
             |value: &Value| !(value.is_null() || *value == false || value.as_array().is_some_and(Vec::is_empty));
         if let Some(key) = VARIANTS.iter().find(|key| is_set(&config[**key])) {
-            refuse!(Unsupported, "adapter key {key} is not implemented; {merge}");
+            refuse!(Unsupported, "adapter key {key} is not implemented", advice = "{merge}");
         }
         if let Some(start) = config["init_lora_weights"].as_str().filter(|start| !PLAIN_STARTS.contains(start)) {
-            refuse!(Unsupported, "adapter key init_lora_weights is {start}, which alters the base weights; {merge}");
+            refuse!(
+                Unsupported,
+                "adapter key init_lora_weights is {start}, which alters the base weights",
+                advice = "{merge}"
+            );
         }
         if tensors.values().all(|stored| stored.elements() == 0) {
             refuse!(
                 Unsupported,
-                "the adapter is empty, as when it is saved unsharded under ZeRO-3 or FSDP; gather the weights before saving"
+                "the adapter is empty, as when it is saved unsharded under ZeRO-3 or FSDP",
+                advice = "gather the weights before saving"
             );
         }
         let text_parts = tensors.into_iter().filter(|(name, _)| !name.contains("vision_tower."));

@@ -56,13 +56,18 @@ const FAMILIES: [(&str, Build); 12] = [
 
 pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
     if !config.is_object() {
-        refuse!(Unsupported, "it was saved without a model config; pass the model's config.json as --model-config");
+        refuse!(
+            Unsupported,
+            "it was saved without a model config",
+            advice = "pass the model's config.json as --model-config"
+        );
     }
     let config = Config(config);
     if !config.0["quantization_config"].is_null() {
         refuse!(
             Unsupported,
-            "config key quantization_config says that the weights are quantised; give the unquantised model, with --base for an adapter"
+            "config key quantization_config says that the weights are quantised",
+            advice = "give the unquantised model, with --base for an adapter"
         );
     }
     let built = match format {
@@ -71,10 +76,11 @@ pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
         _ => transformers(&config, source),
     };
     built.map_err(|error| match error.downcast_ref::<crate::fault::Fault>() {
-        Some(found) if found.cause == crate::fault::Cause::Unsupported && !found.message.contains("; ") => {
+        Some(found) if found.cause == crate::fault::Cause::Unsupported && found.advice.is_none() => {
             fault!(
                 Unsupported,
-                "{found}; if the model really is like this, run it through your own `scorer` (docs/scorer.md)"
+                "{found}",
+                advice = "if the model really is like this, run it through your own `scorer` (docs/scorer.md)"
             )
         }
         _ => error,

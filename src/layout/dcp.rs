@@ -19,7 +19,7 @@ pub(super) fn is_in(dir: &Path) -> bool {
 pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
     let metadata = dir.join(".metadata");
     if !metadata.exists() {
-        refuse!(Incomplete, "{} is missing; wait for the save to end, or copy it again", metadata.display());
+        refuse!(Incomplete, "{} is missing", metadata.display(), advice = "wait for the save to end, or copy it again");
     }
     let mut found = Checkpoint::new(dir, Format::Dcp, vec![metadata]);
     found.config = files::read_json_if_present(&dir.join("config.json"))?;

@@ -56,7 +56,7 @@ pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
     let weights = if files::name(&listed).ends_with(".json") { shards(&listed)? } else { vec![listed] };
     for path in &weights {
         if !path.exists() {
-            refuse!(Incomplete, "{} is missing; wait for the save to end, or copy it again", path.display());
+            refuse!(Incomplete, "{} is missing", path.display(), advice = "wait for the save to end, or copy it again");
         } else if path.extension().is_some_and(|end| end == "safetensors") {
             safetensors_header(path)?;
         } else {
@@ -91,14 +91,16 @@ fn no_weights(dir: &Path) -> anyhow::Error {
     if inside.into_iter().any(|path| files::name(&path).ends_with("_model_states.pt")) {
         return fault!(
             Unsupported,
-            "{} holds unconsolidated DeepSpeed shards; set stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py on it",
-            dir.display()
+            "{} holds unconsolidated DeepSpeed shards",
+            dir.display(),
+            advice = "set stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py on it"
         );
     }
     fault!(
         Incomplete,
-        "{} holds no model weights; give a checkpoint or the folder that the trainer saves to",
-        dir.display()
+        "{} holds no model weights",
+        dir.display(),
+        advice = "give a checkpoint or the folder that the trainer saves to"
     )
 }
 
@@ -109,7 +111,12 @@ fn shards(index: &Path) -> Result<Vec<PathBuf>> {
     }
     let names: BTreeSet<_> = files::read_json::<Index>(index)?.weight_map.into_values().collect();
     if let Some(name) = names.iter().find(|name| name.contains('/')) {
-        refuse!(Corrupt, "{} names {name}, which is outside its folder; save the model again", index.display());
+        refuse!(
+            Corrupt,
+            "{} names {name}, which is outside its folder",
+            index.display(),
+            advice = "save the model again"
+        );
     }
     Ok(names.iter().map(|name| index.with_file_name(name)).collect())
 }
@@ -121,21 +128,23 @@ pub fn safetensors_header(path: &Path) -> Result<(safetensors::tensor::Metadata,
     let cut_short = || {
         fault!(
             Incomplete,
-            "{} is cut short at {length} bytes; wait for the save to end, or copy it again",
-            path.display()
+            "{} is cut short at {length} bytes",
+            path.display(),
+            advice = "wait for the save to end, or copy it again"
         )
     };
     let mut size = [0; 8];
     file.read_exact_at(&mut size, 0).map_err(|_| cut_short())?;
     if size == *b"version " {
-        refuse!(Corrupt, "{} is a Git LFS pointer; run `git lfs pull`", path.display());
+        refuse!(Corrupt, "{} is a Git LFS pointer", path.display(), advice = "run `git lfs pull`");
     }
     let size = u64::from_le_bytes(size);
     if size > MAX_HEADER_BYTES {
         refuse!(
             Corrupt,
-            "{} is not a safetensors file: it claims a header of {size} bytes; save or copy it again",
-            path.display()
+            "{} is not a safetensors file: it claims a header of {size} bytes",
+            path.display(),
+            advice = "save or copy it again"
         );
     }
     if size == 0 || 8 + size > length {
@@ -143,16 +152,18 @@ pub fn safetensors_header(path: &Path) -> Result<(safetensors::tensor::Metadata,
     }
     let mut header = vec![0; size as usize];
     file.read_exact_at(&mut header, 8).map_err(|_| cut_short())?;
-    let listed: safetensors::tensor::Metadata = serde_json::from_slice(&header)
-        .map_err(|error| fault!(Corrupt, "{} has a damaged header: {error}; save or copy it again", path.display()))?;
+    let listed: safetensors::tensor::Metadata = serde_json::from_slice(&header).map_err(|error| {
+        fault!(Corrupt, "{} has a damaged header: {error}", path.display(), advice = "save or copy it again")
+    })?;
     if (listed.data_len() as u64).saturating_add(8 + size) > length {
         return Err(cut_short());
     }
     if is_unfilled(&file, &listed, 8 + size) {
         refuse!(
             Incomplete,
-            "{} ends in zeros, as a file does that was allocated and not yet filled; wait for the save to end, or copy it again",
-            path.display()
+            "{} ends in zeros, as a file does that was allocated and not yet filled",
+            path.display(),
+            advice = "wait for the save to end, or copy it again"
         );
     }
     Ok((listed, 8 + size))

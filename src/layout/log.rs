@@ -47,8 +47,9 @@ pub fn read_log(path: &Path) -> Result<Log> {
     if written.is_empty() {
         refuse!(
             Corrupt,
-            "{} holds no losses; give a trainer_state.json, a CSV with step, train_loss and val_loss, or nanoGPT's or nanochat's output",
-            path.display()
+            "{} holds no losses",
+            path.display(),
+            advice = "give a trainer_state.json, a CSV with step, train_loss and val_loss, or nanoGPT's or nanochat's output"
         );
     }
     Ok(Log { rows: in_order(written), rescored_train })

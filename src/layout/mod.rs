@@ -97,7 +97,12 @@ impl Checkpoint {
             return Ok(Self::new(path, Format::StateDict, vec![path.to_owned()]));
         }
         if name.ends_with(".gguf") {
-            refuse!(Unsupported, "{} is a GGUF export; give the checkpoint that it was made from", path.display());
+            refuse!(
+                Unsupported,
+                "{} is a GGUF export",
+                path.display(),
+                advice = "give the checkpoint that it was made from"
+            );
         }
         let archive = Archive::open(path)?;
         let root = archive.pickle.root();

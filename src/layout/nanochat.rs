@@ -31,7 +31,7 @@ pub(super) fn wrote(archive: &Archive) -> bool {
 
 pub(super) fn inspect(path: &Path) -> Result<Checkpoint> {
     let meta: Value = files::read_json(&meta_path(path).unwrap_or_default())
-        .map_err(|error| fault!(Incomplete, "{error:#}; nanochat writes it after the model"))?;
+        .map_err(|error| fault!(Incomplete, "{error:#}", advice = "nanochat writes it after the model"))?;
     let mut found = Checkpoint::new(path, Format::Nanochat, vec![path.to_owned()]);
     let settings = &meta["user_config"];
     found.config = meta["model_config"].clone();

@@ -80,7 +80,8 @@ pub fn choose(choice: DeviceChoice, beside_trainer: bool, slot: usize) -> Result
         if adapters.is_empty() {
             refuse!(
                 Other,
-                "no GPU was found through Vulkan; install its Vulkan driver and loader, or use --device cpu"
+                "no GPU was found through Vulkan",
+                advice = "install its Vulkan driver and loader, or use --device cpu"
             );
         }
         let alike = adapters.iter().filter(|(info, _)| info.device_type == adapters[0].0.device_type).count();
@@ -94,7 +95,7 @@ pub fn choose(choice: DeviceChoice, beside_trainer: bool, slot: usize) -> Result
         };
         let adapter = adapters
             .get(index.unwrap_or(slot % alike))
-            .ok_or_else(|| fault!(Usage, "there is no {choice}; {}", listed()))?;
+            .ok_or_else(|| fault!(Usage, "there is no {choice}", advice = "{}", listed()))?;
         return Ok(take(adapter, "it was asked for", false));
     }
 

@@ -88,7 +88,8 @@ impl Plan {
             let (least, budget) = (ByteSize(least as u64), ByteSize(demand.budget));
             refuse!(
                 Oom,
-                "even one layer at a time needs {least}, and {budget} may be used; raise --memory-limit or lower --context"
+                "even one layer at a time needs {least}, and {budget} may be used",
+                advice = "raise --memory-limit or lower --context"
             );
         }
         let waiting_tokens = STREAMED_TOKENS.saturating_sub(pass_tokens).min((budget - base) / round_token);

@@ -38,8 +38,9 @@ impl Archive {
         if file.read_exact_at(&mut magic, 0).is_ok() && magic == [0x80, 2] {
             refuse!(
                 Unsupported,
-                "{} has the format of PyTorch before 1.6; load it and torch.save it again",
-                path.display()
+                "{} has the format of PyTorch before 1.6",
+                path.display(),
+                advice = "load it and torch.save it again"
             );
         }
         // The end record is 22 bytes and has no comment. Looking for it further back would read the whole file.
@@ -48,8 +49,9 @@ impl Archive {
         if length < 22 || file.read_exact_at(&mut end, length - 22).is_err() || end != *b"PK\x05\x06" {
             refuse!(
                 Incomplete,
-                "{} is cut short or is not a torch.save file; wait for the save to end",
-                path.display()
+                "{} is cut short or is not a torch.save file",
+                path.display(),
+                advice = "wait for the save to end"
             );
         }
         Self::read(BufReader::new(file), path, 0)
@@ -59,14 +61,19 @@ impl Archive {
     pub fn within(path: &Path, range: Range<u64>) -> Result<Self> {
         let file = files::open(path)?;
         if range.end > file.metadata()?.len() {
-            refuse!(Incomplete, "{} is cut short; wait for the save to end", path.display());
+            refuse!(Incomplete, "{} is cut short", path.display(), advice = "wait for the save to end");
         }
         Self::read(BufReader::new(Window { file, position: Cursor::new([]), range: range.clone() }), path, range.start)
     }
 
     fn read(source: impl Read + Seek, path: &Path, base: u64) -> Result<Self> {
         let damaged = |error: &dyn std::fmt::Display| {
-            fault!(Corrupt, "{} is not a readable torch.save file: {error}; save or copy it again", path.display())
+            fault!(
+                Corrupt,
+                "{} is not a readable torch.save file: {error}",
+                path.display(),
+                advice = "save or copy it again"
+            )
         };
         let mut zip = ZipArchive::new(source).map_err(|error| damaged(&error))?;
         let (mut pickle, mut storages) = (None, HashMap::new());
@@ -74,7 +81,12 @@ impl Archive {
             let entry = zip.by_index_raw(index).map_err(|error| damaged(&error))?;
             let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
             if entry.compression() != CompressionMethod::Stored {
-                refuse!(Unsupported, "{} has been compressed; use the file as torch.save wrote it", path.display());
+                refuse!(
+                    Unsupported,
+                    "{} has been compressed",
+                    path.display(),
+                    advice = "use the file as torch.save wrote it"
+                );
             }
             let name = name.split_once('/').map_or("", |(_, inner)| inner);
             if let Some(key) = name.strip_prefix("data/") {
@@ -86,7 +98,12 @@ impl Archive {
                 if name == "data.pkl" {
                     pickle = Some(Pickle::parse(&bytes, path)?);
                 } else if bytes != b"little" {
-                    refuse!(Unsupported, "{} is big-endian; save it again on a little-endian machine", path.display());
+                    refuse!(
+                        Unsupported,
+                        "{} is big-endian",
+                        path.display(),
+                        advice = "save it again on a little-endian machine"
+                    );
                 }
             }
         }

@@ -32,9 +32,9 @@ pub struct Site {
 pub fn bind(address: &str) -> Result<TcpListener> {
     let listener = TcpListener::bind(address).map_err(|error| match error.kind() {
         std::io::ErrorKind::InvalidInput => {
-            fault!(Usage, "cannot listen on {address}: {error}; give an address such as 127.0.0.1:8417")
+            fault!(Usage, "cannot listen on {address}: {error}", advice = "give an address such as 127.0.0.1:8417")
         }
-        _ => fault!(Other, "cannot listen on {address}: {error}; give another address with --listen"),
+        _ => fault!(Other, "cannot listen on {address}: {error}", advice = "give another address with --listen"),
     })?;
     listener.set_nonblocking(true)?;
     Ok(listener)

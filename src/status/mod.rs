@@ -249,7 +249,7 @@ impl Run {
                 .map(|seconds| seconds as f64)
                 .or(median_gap(&rows).filter(|_| run.facts.hides_overfitting.is_none()).map(|gap| 3.0 * gap)),
             unsupported: refused.into_iter().any(|fault| matches!(fault.cause, Cause::Unsupported | Cause::Usage)),
-            error: conditions.problem.as_ref().map(|fault| fault.message.clone()),
+            error: conditions.problem.as_ref().map(|fault| fault.to_string()),
             notes,
         };
         Ok(Self { summary, sets, checkpoints })
@@ -297,7 +297,7 @@ impl Checkpoint {
             state: row.state,
             saved_at: row.saved_at,
             verdict: row.verdict,
-            error: row.fault.as_ref().map(|fault| fault.message.clone()),
+            error: row.fault.as_ref().map(|fault| fault.to_string()),
             device: first.map(|loss| loss.device.clone()),
             precision: first.map(|loss| loss.precision.clone()),
             splits: Named(losses().map(|(name, loss)| (name.clone(), loss.figures.clone())).collect()),
@@ -331,12 +331,12 @@ pub fn find_run(store: &Store, wanted: Option<&str>) -> Result<RunRow> {
         return runs
             .pop()
             .filter(|_| runs.is_empty())
-            .ok_or_else(|| fault!(Usage, "say which run; {} has: {names}", store.path.display()));
+            .ok_or_else(|| fault!(Usage, "say which run", advice = "{} has: {names}", store.path.display()));
     };
     let path = files::canonical(&std::path::absolute(wanted).unwrap_or_default());
     let found =
         runs.iter().position(|run| run.name == wanted).or_else(|| runs.iter().position(|run| run.path.0 == path));
-    found
-        .map(|index| runs.swap_remove(index))
-        .ok_or_else(|| fault!(Other, "there is no run named {wanted}; {} has: {names}", store.path.display()))
+    found.map(|index| runs.swap_remove(index)).ok_or_else(|| {
+        fault!(Other, "there is no run named {wanted}", advice = "{} has: {names}", store.path.display())
+    })
 }

@@ -93,9 +93,10 @@ impl Store {
         if version as usize > MIGRATIONS.len() {
             refuse!(
                 Unsupported,
-                "{} was written by a newer stepwatch (format {version}, and this one reads up to {}); upgrade, or give another --state",
+                "{} was written by a newer stepwatch (format {version}, and this one reads up to {})",
                 self.path.display(),
-                MIGRATIONS.len()
+                MIGRATIONS.len(),
+                advice = "upgrade, or give another --state"
             );
         }
         Ok(version as usize)
@@ -140,13 +141,14 @@ fn lock(state: &Path) -> Result<File> {
             let holder = files::read_text(&path).unwrap_or_default();
             refuse!(
                 Other,
-                "another stepwatch (process {}) is using {}; add this run to its config, or give this one its own --state and --listen",
+                "another stepwatch (process {}) is using {}",
                 holder.trim(),
-                state.display()
+                state.display(),
+                advice = "add this run to its config, or give this one its own --state and --listen"
             );
         }
         Err(std::fs::TryLockError::Error(error)) => {
-            refuse!(Other, "cannot lock {}: {error}; give a --state on a local disk", path.display())
+            refuse!(Other, "cannot lock {}: {error}", path.display(), advice = "give a --state on a local disk")
         }
     }
     // The number only improves the message above, so a full disk need not stop us here.

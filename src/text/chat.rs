@@ -128,7 +128,8 @@ impl Chat {
                 Some((start, end)) if start <= end => spans.push(start..end),
                 _ => refuse!(
                     Unsupported,
-                    "the chat template hides where the assistant's turns are; mark them with {{% generation %}}, or set `turns: all`"
+                    "the chat template hides where the assistant's turns are",
+                    advice = "mark them with {{% generation %}}, or set `turns: all`"
                 ),
             }
         }
@@ -236,7 +237,9 @@ fn nanochat_turns(
             }
             "user" => (user, false),
             "assistant" => (assistant, true),
-            role => refuse!(Unsupported, "nanochat has no role named {role}; use system, user and assistant"),
+            role => {
+                refuse!(Unsupported, "nanochat has no role named {role}", advice = "use system, user and assistant")
+            }
         };
         tokens.push(frame[0]);
         mask.push(false);

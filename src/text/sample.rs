@@ -90,7 +90,8 @@ pub fn freeze(split: &Split, corpus: &Corpus, tokenizer: &Tokenizer, see: &mut d
         if lowest.bytes > MAX_SAMPLE_BYTES {
             refuse!(
                 Unsupported,
-                "there is over 64 MiB of text, the limit for scoring all of it; give --sample-bytes a size"
+                "there is over 64 MiB of text, the limit for scoring all of it",
+                advice = "give --sample-bytes a size"
             );
         }
         Ok(true)
@@ -113,7 +114,7 @@ pub fn freeze(split: &Split, corpus: &Corpus, tokenizer: &Tokenizer, see: &mut d
         }
     }
     if lowest.kept.is_empty() {
-        refuse!(Corrupt, "{} holds no text; give a file with at least one document", split.path.display());
+        refuse!(Corrupt, "{} holds no text", split.path.display(), advice = "give a file with at least one document");
     }
     let mut kept = Vec::from_iter(lowest.kept);
     // Hash order makes the sample the same however the rows were shuffled. Whole files keep their own.

@@ -110,9 +110,10 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
     if !(1..=MAX_PROMPTS).contains(&entries.len()) {
         refuse!(
             Usage,
-            "{} has {} prompts; give 1 to {MAX_PROMPTS}, or use --prompts {NO_PROMPTS}",
+            "{} has {} prompts",
             path.display(),
-            entries.len()
+            entries.len(),
+            advice = "give 1 to {MAX_PROMPTS}, or use --prompts {NO_PROMPTS}"
         );
     }
 
@@ -127,7 +128,7 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
             _ => refuse!(Usage, "{}: entry {number} needs either `prompt` or `messages`", path.display()),
         };
         if let Some(id) = id.as_ref().filter(|id| !ids.insert(id.to_string())) {
-            refuse!(Usage, "{}: two prompts have the id {id}; give each its own", path.display());
+            refuse!(Usage, "{}: two prompts have the id {id}", path.display(), advice = "give each its own");
         }
         Ok(Prompt {
             id: id.unwrap_or(number.to_string()),

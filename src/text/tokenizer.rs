@@ -51,7 +51,13 @@ fn locate(checkpoint: &Checkpoint, given: Option<&Path>, last_resorts: &[PathBuf
     Ok(match (search(&checkpoint.tokenizer_places), given) {
         (Some(own), _) => Some(own),
         (None, Some(given)) if given.exists() => Some(file_in(given).ok_or_else(|| {
-            fault!(Unreadable, "{} holds none of {}; give the tokenizer's folder", given.display(), FILES.join(", "))
+            fault!(
+                Unreadable,
+                "{} holds none of {}",
+                given.display(),
+                FILES.join(", "),
+                advice = "give the tokenizer's folder"
+            )
         })?),
         (None, Some(name)) => file_in(&hub::tokenizer(name)?),
         (None, None) => search(last_resorts),
@@ -84,8 +90,9 @@ impl Tokenizer {
             None if is_nanogpt && GPT2_ROWS.contains(&rows) => (Vocabulary::gpt2()?, "GPT-2's, built in".to_owned()),
             None => refuse!(
                 Unreadable,
-                "no tokenizer was found in {} or its run folder; give its path or hub name with --tokenizer",
-                checkpoint.path.display()
+                "no tokenizer was found in {} or its run folder",
+                checkpoint.path.display(),
+                advice = "give its path or hub name with --tokenizer"
             ),
         };
         // These trainers size the model to the tokenizer, so a difference means that it is another one.
@@ -94,8 +101,9 @@ impl Tokenizer {
         if exact && vocabulary.size() as u64 != rows {
             refuse!(
                 Unsupported,
-                "{origin} has {} tokens, but the model was trained with {rows}; put back the tokenizer that it was trained with",
-                vocabulary.size()
+                "{origin} has {} tokens, but the model was trained with {rows}",
+                vocabulary.size(),
+                advice = "put back the tokenizer that it was trained with"
             );
         }
         let folder = path.as_deref().map(files::parent).filter(|_| matches!(vocabulary, Vocabulary::Transformers(_)));
@@ -133,7 +141,8 @@ impl Tokenizer {
             .ok_or_else(|| {
                 fault!(
                     Unsupported,
-                    "{origin} has neither a BOS nor an EOS token; name one as bos_token in tokenizer_config.json"
+                    "{origin} has neither a BOS nor an EOS token",
+                    advice = "name one as bos_token in tokenizer_config.json"
                 )
             })?;
         let mut stops = configured("eos_token_id");

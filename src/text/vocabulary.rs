@@ -28,7 +28,12 @@ impl Vocabulary {
     /// A `tokenizer.json`, GPT-2's `vocab.json`, nanoGPT's `meta.pkl` or nanochat's `tokenizer.pkl`.
     pub fn read(path: &Path) -> Result<Self> {
         let damaged = |why: &dyn std::fmt::Display| {
-            fault!(Corrupt, "{} is not a usable tokenizer: {why}; give another with --tokenizer", path.display())
+            fault!(
+                Corrupt,
+                "{} is not a usable tokenizer: {why}",
+                path.display(),
+                advice = "give another with --tokenizer"
+            )
         };
         let name = files::name(path);
         if !name.ends_with(".pkl") {
@@ -122,8 +127,9 @@ impl Vocabulary {
         if let Some(id) = ids.iter().find(|&&id| id as usize >= self.size()) {
             refuse!(
                 Unsupported,
-                "token {id} is outside the tokenizer's {} tokens; it was encoded with another tokenizer",
-                self.size()
+                "token {id} is outside the tokenizer's {} tokens",
+                self.size(),
+                advice = "it was encoded with another tokenizer"
             );
         }
         match self {
@@ -163,8 +169,9 @@ fn byte_level(vocabulary: &Path) -> Result<Value> {
     if let Some(class) = settings["tokenizer_class"].as_str().filter(|class| !class.starts_with("GPT2")) {
         refuse!(
             Unsupported,
-            "{} is the slow form of {class}; save the fast tokenizer, or name it with --tokenizer",
-            vocabulary.display()
+            "{} is the slow form of {class}",
+            vocabulary.display(),
+            advice = "save the fast tokenizer, or name it with --tokenizer"
         );
     }
     let (tokens, merges): (Value, _) =

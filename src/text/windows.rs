@@ -81,8 +81,9 @@ impl Encoded {
                 let missing = || {
                     fault!(
                         Unsupported,
-                        "it holds conversations, but {} has no chat template; save the tokenizer with its template",
-                        tokenizer.origin
+                        "it holds conversations, but {} has no chat template",
+                        tokenizer.origin,
+                        advice = "save the tokenizer with its template"
                     )
                 };
                 let (tokens, mask) = tokenizer.chat.as_ref().ok_or_else(missing)?.conversation(tokenizer, messages)?;

@@ -14,8 +14,9 @@ const TRAINING_STATE: [&str; 9] =
     ["optim", "optimizer", "optimizers", "scheduler", "lr_scheduler", "dataloader", "train_state", "rng", "step"];
 
 pub(super) fn list(metadata: &Path) -> Result<Vec<(String, Stored)>> {
-    let damaged =
-        |what: &str| fault!(Corrupt, "{} does not describe {what} properly; save or copy it again", metadata.display());
+    let damaged = |what: &str| {
+        fault!(Corrupt, "{} does not describe {what} properly", metadata.display(), advice = "save or copy it again")
+    };
     let pickle = Pickle::read(metadata)?;
     let table = |key: &str| pickle.root().get(key).into_iter().flat_map(Value::entries);
     let shapes: HashMap<&str, Vec<usize>> = table("state_dict_metadata")
@@ -29,7 +30,12 @@ pub(super) fn list(metadata: &Path) -> Result<Vec<(String, Stored)>> {
             continue;
         };
         if place.get("transform_descriptors").is_some_and(|transforms| transforms.items().next().is_some()) {
-            refuse!(Unsupported, "{} lists compressed chunks; save without the zstd extension", metadata.display());
+            refuse!(
+                Unsupported,
+                "{} lists compressed chunks",
+                metadata.display(),
+                advice = "save without the zstd extension"
+            );
         }
         let located = || {
             let file = place.get("relative_path")?.str().filter(|file| !file.contains('/'))?;

@@ -34,7 +34,12 @@ pub fn open(checkpoint: &Checkpoint) -> Result<Tensors> {
         for (name, stored) in listed {
             let name = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".");
             if tensors.insert(name.clone(), stored).is_some() {
-                refuse!(Corrupt, "{} holds tensor {name} a second time; save the model again", path.display());
+                refuse!(
+                    Corrupt,
+                    "{} holds tensor {name} a second time",
+                    path.display(),
+                    advice = "save the model again"
+                );
             }
         }
     }

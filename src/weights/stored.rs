@@ -187,7 +187,12 @@ impl Stored {
 fn read_at(path: &Path, offset: u64, buffer: &mut [u8]) -> Result<()> {
     match files::open(path)?.read_exact_at(buffer, offset) {
         Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
-            refuse!(Incomplete, "{} is cut short; wait for the save to end, or copy it again", path.display())
+            refuse!(
+                Incomplete,
+                "{} is cut short",
+                path.display(),
+                advice = "wait for the save to end, or copy it again"
+            )
         }
         read => read.with_context(|| format!("cannot read {}", path.display())),
     }

@@ -27,8 +27,9 @@ pub(super) fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     if tensors.is_empty() {
         refuse!(
             Unsupported,
-            "{} holds no state dict of plain tensors; save model.state_dict(), gathered from all ranks",
-            path.display()
+            "{} holds no state dict of plain tensors",
+            path.display(),
+            advice = "save model.state_dict(), gathered from all ranks"
         );
     }
     Ok(tensors)
@@ -55,9 +56,10 @@ pub(super) fn stored(archive: &Archive, value: Value) -> Result<Option<Stored>> 
     if !sound {
         refuse!(
             Corrupt,
-            "{} has a tensor of shape {:?} that its data cannot fill; save or copy it again",
+            "{} has a tensor of shape {:?} that its data cannot fill",
             archive.path.display(),
-            view.shape
+            view.shape,
+            advice = "save or copy it again"
         );
     }
     let chunk = Chunk {

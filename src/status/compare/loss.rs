@@ -88,11 +88,17 @@ fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Mem
     let (name, curves) = (&run.summary.name, Curves::load(store, run.summary.id)?);
     let curve = split.map_or(curves.deciding(), |split| curves.sets.iter().find(|curve| curve.split.name == split));
     let curve = curve.ok_or_else(|| {
-        fault!(Other, "{name} is not scored on {}; watch it with --val", split.unwrap_or("any validation set"))
+        fault!(
+            Other,
+            "{name} is not scored on {}",
+            split.unwrap_or("any validation set"),
+            advice = "watch it with --val"
+        )
     })?;
     let loss = run.checkpoint(Some(step)).and_then(|checkpoint| curve.losses.get(&checkpoint.id));
-    let loss =
-        loss.ok_or_else(|| fault!(Other, "{name} has no result at step {step}; `stepwatch status` lists its steps"))?;
+    let loss = loss.ok_or_else(|| {
+        fault!(Other, "{name} has no result at step {step}", advice = "`stepwatch status` lists its steps")
+    })?;
     if !loss.figures.bpb.is_finite() {
         refuse!(Other, "the loss of {name} at step {step} is not finite, so there is nothing to compare");
     }
@@ -147,9 +153,10 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
     {
         refuse!(
             Other,
-            "{} and {} were scored on different text, so they cannot be compared; watch both with the same --val and --sample-bytes",
+            "{} and {} were scored on different text, so they cannot be compared",
             first.run,
-            other.run
+            other.run,
+            advice = "watch both with the same --val and --sample-bytes"
         );
     }
     let (whole_documents, contexts_differ) =

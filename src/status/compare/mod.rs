@@ -84,14 +84,16 @@ fn members<'a>(
             return Ok(wanted.split(',').map(|part| members(runs, part, counts)).collect::<Result<Vec<_>>>()?.concat());
         }
         let names: Vec<_> = runs.iter().map(|run| run.summary.name.as_str()).collect();
-        refuse!(Other, "there is no run or group named {name}; there are: {}", names.join(", "));
+        refuse!(Other, "there is no run or group named {name}", advice = "there are: {}", names.join(", "));
     };
     let at = |run: &'a Run| {
         let step = match step {
             "latest" => run.checkpoints.iter().rfind(|one| counts(one)).or(run.latest()).map(|one| one.step),
             "best" => run.summary.best_step,
             number => Some(
-                number.parse().map_err(|_| fault!(Usage, "{number} is not a step; write RUN, RUN@500 or RUN@best"))?,
+                number
+                    .parse()
+                    .map_err(|_| fault!(Usage, "{number} is not a step", advice = "write RUN, RUN@500 or RUN@best"))?,
             ),
         };
         Ok((run, step.ok_or_else(|| fault!(Other, "{} has no scored checkpoint yet", run.summary.name))?))

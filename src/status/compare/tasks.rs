@@ -114,7 +114,8 @@ pub fn compare(store: &Store, runs: &[&Run], sides: [&str; 2], named: &[String])
         let [a, b] = [&loaded[0].0, &loaded[1].0];
         refuse!(
             Other,
-            "{a} and {b} do not both have a result for {missing}; `stepwatch status` lists those that there are"
+            "{a} and {b} do not both have a result for {missing}",
+            advice = "`stepwatch status` lists those that there are"
         );
     }
 
@@ -149,7 +150,8 @@ fn difference(store: &Store, sides: [(&str, Vec<&TaskRow>); 2]) -> Result<Differ
         };
         refuse!(
             Other,
-            "{a} and {b} ran {task} with {how}, so they cannot be compared; watch both with the same shots, limit and data"
+            "{a} and {b} ran {task} with {how}, so they cannot be compared",
+            advice = "watch both with the same shots, limit and data"
         );
     }
     if all().any(|row| !row.figures.measures[0].value.is_finite()) {

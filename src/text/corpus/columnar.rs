@@ -16,7 +16,7 @@ use super::Rows;
 use crate::fault::fault;
 
 fn damaged(format: &str, error: impl std::fmt::Display) -> anyhow::Error {
-    fault!(Corrupt, "it is not a readable {format} file: {error}; write or copy it again")
+    fault!(Corrupt, "it is not a readable {format} file: {error}", advice = "write or copy it again")
 }
 
 fn start_of(group: &RowGroupMetaData) -> u64 {

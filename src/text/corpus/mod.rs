@@ -123,7 +123,7 @@ pub fn is_data(path: &Path) -> bool {
 /// The data files of a folder. Where there are Arrow files, those beside them only describe or cache them.
 fn data_in(folder: &Path) -> Result<Vec<PathBuf>> {
     if folder.join("dataset_dict.json").exists() {
-        refuse!(Usage, "{} holds several splits; give the folder of one of them", folder.display());
+        refuse!(Usage, "{} holds several splits", folder.display(), advice = "give the folder of one of them");
     }
     let mut paths = files::children(folder);
     let aside = |path: &Path| {
@@ -155,7 +155,7 @@ impl Corpus {
             }
         }
         if shards.is_empty() {
-            refuse!(Unreadable, "{} holds no data files; check the path", path.display());
+            refuse!(Unreadable, "{} holds no data files", path.display(), advice = "check the path");
         }
         let id_width = if vocabulary > 1 << 16 { 4 } else { 2 };
         Ok(Self { shards, text_field: text_field.map(str::to_owned), id_width, bytes_read: Arc::default() })
@@ -210,7 +210,9 @@ impl Corpus {
                     plain::read(self.lines(shard, 0)?, &mut Sink { piece_bytes: usize::MAX, take: &mut keep })?;
                     take(serde_json::to_value(whole)?["text"].take())
                 }
-                Kind::Tokens => refuse!(Usage, "a file of token ids has no rows; give text, or rows of `input_ids`"),
+                Kind::Tokens => {
+                    refuse!(Usage, "a file of token ids has no rows", advice = "give text, or rows of `input_ids`")
+                }
                 _ => self.rows_from(shard, 0, take),
             };
             if !read().with_context(|| shard.path.display().to_string())? {

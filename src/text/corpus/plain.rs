@@ -39,7 +39,8 @@ pub(super) fn read(mut source: impl BufRead, sink: &mut Sink) -> Result<bool> {
         if held.len() as u64 > MAX_ROW_BYTES {
             refuse!(
                 Unsupported,
-                "it is over the limit of 64 MiB for one document; give --sample-bytes a size, or `score` its --lines"
+                "it is over the limit of 64 MiB for one document",
+                advice = "give --sample-bytes a size, or `score` its --lines"
             );
         }
 
@@ -50,7 +51,11 @@ pub(super) fn read(mut source: impl BufRead, sink: &mut Sink) -> Result<bool> {
             let piece = &rest[..if rest.len() > sink.piece_bytes { cut(rest, sink.piece_bytes) } else { rest.len() }];
             let text = str::from_utf8(piece).ok().filter(|text| !text.contains('\0'));
             let text = text.ok_or_else(|| {
-                fault!(Corrupt, "it is not UTF-8 text; save it as UTF-8, or give it the ending of its format")
+                fault!(
+                    Corrupt,
+                    "it is not UTF-8 text",
+                    advice = "save it as UTF-8, or give it the ending of its format"
+                )
             })?;
             if !sink.put(Document::Text(text.into()))? {
                 return Ok(false);

@@ -27,7 +27,7 @@ fn from_columns(mut row: Row, text_field: Option<&str>) -> Result<Document> {
     let filled = |name: &str| column(&row, name).filter(|value| !value.is_null());
     if let Some(name) = text_field {
         let value = column(&row, name).ok_or_else(|| {
-            fault!(Unsupported, "there is no column {name}; set text_field to one of {}", listed(&row))
+            fault!(Unsupported, "there is no column {name}", advice = "set text_field to one of {}", listed(&row))
         })?;
         return from_value(value.clone());
     }
@@ -73,7 +73,8 @@ fn from_columns(mut row: Row, text_field: Option<&str>) -> Result<Document> {
         Some(value) => from_value(value.clone()),
         None => refuse!(
             Unsupported,
-            "it is not clear which column holds the text; set text_field to one of {}",
+            "it is not clear which column holds the text",
+            advice = "set text_field to one of {}",
             listed(&row)
         ),
     }
@@ -92,7 +93,8 @@ fn from_value(value: Value) -> Result<Document> {
             ids.map(Document::Tokens).ok_or_else(|| {
                 fault!(
                     Unsupported,
-                    "it holds no text, conversation or token ids; name the right column with text_field"
+                    "it holds no text, conversation or token ids",
+                    advice = "name the right column with text_field"
                 )
             })
         }
@@ -123,5 +125,11 @@ fn conversation(turns: &Value) -> Result<Vec<Message>> {
         Some(Message { role: role.to_owned(), content, extra })
     };
     let messages = turns.as_array().and_then(|turns| turns.iter().map(message).collect());
-    messages.ok_or_else(|| fault!(Unsupported, "its conversation is not a list of turns that each have a role and text; give rows like that, or name a column with text_field"))
+    messages.ok_or_else(|| {
+        fault!(
+            Unsupported,
+            "its conversation is not a list of turns that each have a role and text",
+            advice = "give rows like that, or name a column with text_field"
+        )
+    })
 }

@@ -22,26 +22,32 @@ impl Corpus {
     /// Where each shard's rows would go: to `out`, or for several shards to their own names in that folder.
     pub fn subset_paths(&self, out: &Path, lines: bool) -> Result<Vec<PathBuf>> {
         if out.exists() {
-            refuse!(Usage, "{} exists; give --out a new name", out.display());
+            refuse!(Usage, "{} exists", out.display(), advice = "give --out a new name");
         }
         if let [only] = &self.shards[..] {
             let (kind, codec) = recognise(out);
             if kind.unwrap_or(Kind::Text) != only.kind || only.kind == Kind::Parquet && codec != Codec::None {
                 refuse!(
                     Usage,
-                    "rows are written in their own format; give --out the ending of {}",
+                    "rows are written in their own format",
+                    advice = "give --out the ending of {}",
                     only.path.display()
                 );
             }
             if only.kind == Kind::Text && !lines {
-                refuse!(Usage, "{} is one document; give --lines to choose among its lines", only.path.display());
+                refuse!(
+                    Usage,
+                    "{} is one document",
+                    only.path.display(),
+                    advice = "give --lines to choose among its lines"
+                );
             }
             return Ok(vec![out.to_owned()]);
         }
         let paths: Vec<_> =
             self.shards.iter().map(|shard| out.join(shard.path.file_name().unwrap_or_default())).collect();
         if paths.iter().collect::<std::collections::HashSet<_>>().len() < paths.len() {
-            refuse!(Usage, "two of the files have the same name; score each folder by itself");
+            refuse!(Usage, "two of the files have the same name", advice = "score each folder by itself");
         }
         Ok(paths)
     }

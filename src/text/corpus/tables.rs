@@ -31,7 +31,8 @@ pub(super) fn read_json(source: impl BufRead, rows: Rows) -> Result<bool> {
             let why = error.to_string().replace(" at line 1 ", " at ");
             fault!(
                 Corrupt,
-                "line {number} is not JSON ({why}); each line must be one whole row, or the file one array of rows"
+                "line {number} is not JSON ({why})",
+                advice = "each line must be one whole row, or the file one array of rows"
             )
         })?;
         rows(row).with_context(|| format!("line {number}"))
@@ -47,7 +48,11 @@ pub(super) fn each_line(mut source: impl BufRead, take: &mut dyn FnMut(u64, &str
         match source.by_ref().take(MAX_ROW_BYTES).read_line(&mut line).with_context(at)? as u64 {
             0 => break,
             MAX_ROW_BYTES => {
-                refuse!(Unsupported, "line {number} is over the limit of 64 MiB; put each document on its own line")
+                refuse!(
+                    Unsupported,
+                    "line {number} is over the limit of 64 MiB",
+                    advice = "put each document on its own line"
+                )
             }
             _ => {}
         }
@@ -129,15 +134,17 @@ pub(super) fn delimited(source: impl BufRead) -> Result<Delimited<impl Read>> {
     source.consume(length);
     // With one column, no character is a delimiter.
     let mut reader = csv::ReaderBuilder::new().delimiter(delimiter.unwrap_or(0)).flexible(true).from_reader(source);
-    let columns = reader.headers().map_err(|error| fault!(Corrupt, "{error}; {DELIMITED_HINT}"))?.clone();
+    let columns = reader.headers().map_err(|error| fault!(Corrupt, "{error}", advice = "{DELIMITED_HINT}"))?.clone();
     Ok(Delimited { reader, delimiter, columns, lines_behind })
 }
 
 impl<R: Read> Delimited<R> {
     /// Those that are not blank.
     pub fn records(&mut self) -> impl Iterator<Item = Result<csv::StringRecord>> {
-        let records =
-            self.reader.records().map(|record| record.map_err(|error| fault!(Corrupt, "{error}; {DELIMITED_HINT}")));
+        let records = self
+            .reader
+            .records()
+            .map(|record| record.map_err(|error| fault!(Corrupt, "{error}", advice = "{DELIMITED_HINT}")));
         records.filter(|record| {
             !record.as_ref().is_ok_and(|record| record.iter().all(|cell| ["", "```"].contains(&cell.trim())))
         })
@@ -150,7 +157,11 @@ impl<R: Read> Delimited<R> {
             let (line, cells, names) =
                 (record.position().map_or(0, csv::Position::line) + behind, record.len(), columns.len());
             if cells < names || record.iter().skip(names).any(|cell| !cell.is_empty()) {
-                refuse!(Corrupt, "line {line} has {cells} cells under {names} column names; {DELIMITED_HINT}");
+                refuse!(
+                    Corrupt,
+                    "line {line} has {cells} cells under {names} column names",
+                    advice = "{DELIMITED_HINT}"
+                );
             }
             let row = columns.iter().zip(&record).map(|(column, cell)| {
                 (column.trim().to_owned(), Value::from(unspaced(cell, column).replace("\r\n", "\n")))

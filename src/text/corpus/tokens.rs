@@ -33,7 +33,12 @@ pub(super) fn read(
             return Ok(true);
         }
         if bytes.len() % width != 0 {
-            refuse!(Corrupt, "it does not hold a whole number of {}-bit token ids; prepare it again", 8 * width);
+            refuse!(
+                Corrupt,
+                "it does not hold a whole number of {}-bit token ids",
+                8 * width,
+                advice = "prepare it again"
+            );
         }
         let ids = bytes.chunks(width).map(|id| id.iter().rev().fold(0, |sum, &byte| sum << 8 | u32::from(byte)));
         if !sink.put(Document::Tokens(ids.collect()))? {

@@ -42,7 +42,7 @@ pub fn orders(request: &TaskRequest, label: &str, given: Option<&Path>) -> Resul
     let data = |task: &Listed| bundle.join("eval_data").join(&task.dataset_uri);
     listed.retain(|task| if label.is_empty() { data(task).exists() } else { task.label == label });
     if listed.is_empty() {
-        refuse!(Usage, "{} has no data for {}; it lists {labels}", bundle.display(), request.name);
+        refuse!(Usage, "{} has no data for {}", bundle.display(), request.name, advice = "it lists {labels}");
     }
     let together = label.is_empty().then_some(listed.len());
     let types: HashMap<String, Definition> = parse_yaml(include_str!("built-in/core.yaml"), LIST.as_ref())?;
@@ -99,6 +99,6 @@ fn locate(given: Option<&Path>) -> Result<PathBuf> {
     let found =
         hub::downloaded("core", unpack).and_then(|folder| holding(&folder).context("the cached copy is damaged"));
     found.map_err(|error| {
-        fault!(Unreadable, "core: cannot download {url} ({error:#}); give --task-data the unpacked {FOLDER}")
+        fault!(Unreadable, "core: cannot download {url} ({error:#})", advice = "give --task-data the unpacked {FOLDER}")
     })
 }

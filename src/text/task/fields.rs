@@ -70,7 +70,7 @@ impl Fields {
                 Field::Template { name: key.to_owned(), is_json: expression.is_some() }
             }
             Value::String(name) if !in_list => Field::Column(name.clone()),
-            Value::Object(_) => refuse!(Usage, "`{key}` reads as a map; put a template in quotes"),
+            Value::Object(_) => refuse!(Usage, "`{key}` reads as a map", advice = "put a template in quotes"),
             other => Field::Constant(other.clone()),
         })
     }
@@ -82,11 +82,13 @@ impl Fields {
             Field::List(parts) => parts.iter().map(|part| self.value(part, row)).collect::<Result<_>>()?,
             Field::Column(name) => {
                 let found = row.as_object().and_then(|row| column(row, name));
-                found.ok_or_else(|| fault!(Usage, "there is no column {name}; there are: {}", columns()))?.clone()
+                found
+                    .ok_or_else(|| fault!(Usage, "there is no column {name}", advice = "there are: {}", columns()))?
+                    .clone()
             }
             Field::Template { name, is_json } => {
                 let text = self.0.get_template(name).and_then(|template| template.render(minijinja::value::Serde(row)));
-                let text = text.map_err(|error| fault!(Usage, "{error}; the columns are: {}", columns()))?;
+                let text = text.map_err(|error| fault!(Usage, "{error}", advice = "the columns are: {}", columns()))?;
                 if *is_json { serde_json::from_str(&text)? } else { text.into() }
             }
         })
@@ -98,7 +100,7 @@ impl Fields {
             Value::String(text) => Ok(text),
             Value::Null => Ok(String::new()),
             Value::Array(_) | Value::Object(_) => {
-                refuse!(Usage, "{value} is not text; take a part of it with a template")
+                refuse!(Usage, "{value} is not text", advice = "take a part of it with a template")
             }
             other => Ok(other.to_string()),
         };

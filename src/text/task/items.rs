@@ -201,7 +201,8 @@ fn check(item: &Item, has_choices: bool) -> Result<()> {
     if has_choices && (!matches!(shape, (1, 2..) | (2.., 1)) || item.answers.len() > 1) {
         refuse!(
             Usage,
-            "it needs one answer and two or more choices; for a table, write choices: [\"{{{{ a }}}}\", \"{{{{ b }}}}\"]"
+            "it needs one answer and two or more choices",
+            advice = "for a table, write choices: [\"{{{{ a }}}}\", \"{{{{ b }}}}\"]"
         );
     }
     if !has_choices && shape != (1, 0) {
@@ -242,7 +243,8 @@ fn settle_answers(items: &mut [Item], given: Option<AnswerIs>) -> Result<()> {
         let [a, b] = [first, other].map(|reading| format!("{reading:?}").to_lowercase());
         refuse!(
             Usage,
-            "the answers can be read in two ways; set `answer_is: {a}` or `answer_is: {b}` (an index counts from 0, a number from 1)"
+            "the answers can be read in two ways",
+            advice = "set `answer_is: {a}` or `answer_is: {b}` (an index counts from 0, a number from 1)"
         );
     }
     items.iter_mut().zip(golds).for_each(|(item, gold)| item.gold = gold);

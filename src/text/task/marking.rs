@@ -81,8 +81,9 @@ impl<'a> Marker<'a> {
                 let is_plain = answer.matches(',').count() != 1 || answer.contains('.');
                 let whole = NUMBER.find(&answer).filter(|found| is_plain && found.len() == answer.len());
                 let wanted = whole.and_then(|found| number(found.as_str()));
-                let wanted = wanted
-                    .ok_or_else(|| fault!(Usage, "the answer {answer} is not a plain number; write it like 1234.5"))?;
+                let wanted = wanted.ok_or_else(|| {
+                    fault!(Usage, "the answer {answer} is not a plain number", advice = "write it like 1234.5")
+                })?;
                 let found = NUMBER.find_iter(&given).last().and_then(|found| number(found.as_str()));
                 found.is_some_and(|found| {
                     (found - wanted).abs() <= self.definition.tolerance.unwrap_or(0.0) + 1e-12 * wanted.abs()

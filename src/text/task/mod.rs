@@ -46,7 +46,7 @@ const BUILT_IN: [(&str, &str); 13] = built_in![
 pub fn orders(tasks: &TaskSettings, settings: &Settings) -> Result<Vec<TaskOrder>> {
     let folder = tasks.data.as_deref();
     if let Some(missing) = folder.filter(|folder| !folder.exists() && !tasks.requests.is_empty()) {
-        refuse!(Unreadable, "there is no {}; check --task-data", missing.display());
+        refuse!(Unreadable, "there is no {}", missing.display(), advice = "check --task-data");
     }
     let mut orders = Vec::new();
     for request in &tasks.requests {
@@ -60,7 +60,12 @@ pub fn orders(tasks: &TaskSettings, settings: &Settings) -> Result<Vec<TaskOrder
         let (earlier, order) = orders.split_at_mut(index);
         let order = &mut order[0];
         if earlier.iter().any(|other| other.name == order.name) {
-            refuse!(Usage, "two tasks are named {}; ask for each once, and give your own a `name`", order.name);
+            refuse!(
+                Usage,
+                "two tasks are named {}",
+                order.name,
+                advice = "ask for each once, and give your own a `name`"
+            );
         }
         // The contents count and the places do not, so that data can be moved, and an edit is noticed.
         let hash = |path: &AnyPath| Ok(xxhash_rust::xxh3::xxh3_64(&files::read_bytes(path)?));
@@ -108,7 +113,11 @@ fn built_in(request: &TaskRequest, folder: Option<&Path>, alone: bool) -> Result
     };
     let Some((definition, group)) = read(name).map(|definition| (definition, None)).or_else(one_group) else {
         let names = BUILT_IN.map(|(name, _)| name).join(", ");
-        refuse!(Usage, "there is no task {name}; give a .yaml file, core, core/NAME, mmlu/SUBJECT or one of {names}");
+        refuse!(
+            Usage,
+            "there is no task {name}",
+            advice = "give a .yaml file, core, core/NAME, mmlu/SUBJECT or one of {names}"
+        );
     };
     let order = TaskOrder { group, ..order(name.clone(), definition, request)? };
     order.with_files(|order, split| source::find(order, split, folder, alone))

@@ -64,7 +64,7 @@ pub fn select(order: &TaskOrder, mut items: Vec<Item>, pool: Option<Vec<Item>>) 
             } else {
                 "lower --shots"
             };
-            refuse!(Usage, "there are too few rows for {shots} shots; {remedy}");
+            refuse!(Usage, "there are too few rows for {shots} shots", advice = "{remedy}");
         }
     }
     Ok(Items { items, pool, available })

@@ -40,9 +40,15 @@ pub fn find(order: &TaskOrder, wanted: &str, given: Option<&Path>, alone: bool) 
         .iter()
         .take(usize::from(order.definition.group.is_some()))
         .map(|folder| files::children(folder).iter().flat_map(|group| split_in(group, split)).collect());
-    whole.chain(by_group).find(|found| !found.is_empty()).map_or_else(|| hub::dataset(dataset, split), Ok).map_err(|error| {
-        let place = given.map_or("DIR".into(), |given| given.display().to_string());
-        let task = &order.name;
-        fault!(Unreadable, "{task}: cannot download {dataset} ({error:#}); save it as {place}/{wanted}.jsonl or .parquet, for --task-data {place}")
-    })
+    whole.chain(by_group).find(|found| !found.is_empty()).map_or_else(|| hub::dataset(dataset, split), Ok).map_err(
+        |error| {
+            let place = given.map_or("DIR".into(), |given| given.display().to_string());
+            let task = &order.name;
+            fault!(
+                Unreadable,
+                "{task}: cannot download {dataset} ({error:#})",
+                advice = "save it as {place}/{wanted}.jsonl or .parquet, for --task-data {place}"
+            )
+        },
+    )
 }
