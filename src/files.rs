@@ -73,14 +73,24 @@ pub fn children(dir: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// The path itself if it exists or holds no wildcard, else whatever matches it.
+/// Whether this part of a path would be read as a glob.
+pub fn is_wildcard(part: &std::ffi::OsStr) -> bool {
+    part.to_str().is_some_and(|text| text.contains(['*', '?', '[']))
+}
+
+/// None if the path holds no wildcard, or exists as it is written.
+pub fn wildcards(pattern: &Path) -> Result<Option<glob::Pattern>> {
+    let Some(text) = pattern.to_str().filter(|_| is_wildcard(pattern.as_os_str()) && !pattern.exists()) else {
+        return Ok(None);
+    };
+    glob::Pattern::new(text).map(Some).map_err(|error| fault!(Usage, "{text} is not a valid pattern: {error}"))
+}
+
+/// The path itself if it has no [`wildcards`], else whatever matches it.
 pub fn expand(pattern: &Path) -> Result<Vec<PathBuf>> {
-    match pattern.to_str().filter(|text| text.contains(['*', '?', '[']) && !pattern.exists()) {
+    match wildcards(pattern)? {
         None => Ok(vec![pattern.to_owned()]),
-        Some(text) => {
-            let matches = glob::glob(text).map_err(|error| fault!(Usage, "{text} is not a valid pattern: {error}"))?;
-            Ok(matches.flatten().collect())
-        }
+        Some(pattern) => Ok(glob::glob(pattern.as_str())?.flatten().collect()),
     }
 }
 
@@ -99,6 +109,34 @@ pub fn canonical(path: &Path) -> PathBuf {
     let resolved =
         path.ancestors().find_map(|above| Some((above.canonicalize().ok()?, path.strip_prefix(above).ok()?)));
     resolved.map_or(path.to_owned(), |(above, rest)| above.join(rest).components().collect())
+}
+
+/// What `look` gives, unless a mount that does not answer holds it up for a second.
+pub fn unless_stuck<T: Send + 'static>(look: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (sender, answer) = std::sync::mpsc::channel();
+    std::thread::spawn(move || sender.send(look()));
+    answer.recv_timeout(std::time::Duration::from_secs(1)).ok()
+}
+
+/// The figures of the file system that holds `path`.
+pub fn file_system(path: &Path) -> Option<libc::statfs> {
+    let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes()).ok()?;
+    // SAFETY: the path is a valid C string, and the struct is plain data that the call fills.
+    unsafe {
+        let mut about: libc::statfs = std::mem::zeroed();
+        (libc::statfs(path.as_ptr(), &mut about) == 0).then_some(about)
+    }
+}
+
+/// All that is at and below a path, not following links.
+pub fn bytes_under(path: &Path) -> u64 {
+    match path.symlink_metadata() {
+        Ok(about) if about.is_dir() => {
+            children(path).iter().map(|child| bytes_under(child)).fold(0, u64::saturating_add)
+        }
+        Ok(about) => about.len(),
+        Err(_) => 0,
+    }
 }
 
 /// Writes a file so that readers see all of it or none of it.

@@ -5,29 +5,77 @@ use serde::{Deserialize, Serialize};
 use crate::config::task::Definition;
 use crate::config::{Settings, Split};
 use crate::fault::Fault;
-use crate::record::{AnyPath, Baseline, Continuation, Outcome, Prompt, Sample, Scored, TaskResult, TextScore};
+use crate::record::{
+    AnyPath, Baseline, ContentHash, Continuation, Fingerprint, Outcome, Prompt, Sample, SampleKey, Scored, Stamp,
+    TaskResult, TextScore,
+};
+
+/// Raise it with any change to a job or an event. A launcher may start a worker from a binary that has been replaced.
+pub const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
-    pub checkpoint: AnyPath,
-    /// Where the trainer saved it. `checkpoint` may be a copy.
-    pub origin: AnyPath,
-    pub chat_tuned: bool,
-    /// The checkpoint's stamp when it was found complete. Results are given only if it still holds.
-    pub stamp: String,
-    /// Score the model under an adapter, without the adapter.
-    pub base_only: bool,
+    pub format: u32,
+    pub model: ModelSource,
     pub purpose: Purpose,
     pub settings: Settings,
-    /// The splits to score, each with its sample if that is already frozen.
-    pub splits: Vec<(Split, Option<Sample>)>,
     /// Searched for copied spans and for validation documents.
     pub train: Option<Split>,
-    pub sheet: Option<Sheet>,
-    pub tasks: Vec<TaskOrder>,
-    /// What a worker that was stopped had done of one of them.
-    pub begun: Option<Begun>,
-    pub texts: Option<Texts>,
+    /// Losses are done first, then the sheet, then tasks, then texts.
+    pub work: Vec<Work>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelSource {
+    pub path: AnyPath,
+    /// Where the trainer saved it. `path` may be a copy.
+    pub origin: AnyPath,
+    /// That of the files when they were found complete. Results are given only if it still holds.
+    pub stamp: Stamp,
+    pub part: ModelPart,
+    pub chat_tuned: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ModelPart {
+    Whole,
+    /// The model under an adapter, without the adapter.
+    Base,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Work {
+    /// With its sample, if that is already frozen.
+    Loss {
+        split: Split,
+        sample: Option<Sample>,
+    },
+    Sheet(Sheet),
+    /// With what a worker that was stopped had done, of this task or another.
+    Task {
+        order: Box<TaskOrder>,
+        begun: Option<Begun>,
+    },
+    Texts(Texts),
+}
+
+impl Job {
+    pub fn new(
+        model: ModelSource,
+        purpose: Purpose,
+        settings: Settings,
+        train: Option<Split>,
+        work: Vec<Work>,
+    ) -> Self {
+        Self { format: FORMAT, model, purpose, settings, train, work }
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = (&Split, Option<&Sample>)> {
+        self.work.iter().filter_map(|work| match work {
+            Work::Loss { split, sample } => Some((split, sample.as_ref())),
+            _ => None,
+        })
+    }
 }
 
 /// A task with its files found and its settings decided.
@@ -76,7 +124,7 @@ pub enum Purpose {
     /// Beside a trainer, which comes first.
     Watch {
         /// The hash recorded for these weights. If they now have another, the worker reports it and stops.
-        content: Option<String>,
+        content: Option<ContentHash>,
         /// Which of the daemon's workers this is, to spread them over the GPUs.
         slot: usize,
         /// How many workers may share this machine's cores and memory.
@@ -96,15 +144,16 @@ pub struct Sheet {
 pub enum Event {
     /// The worker is running: any wait in a cluster's queue is over.
     Started,
-    /// The hash of the weights.
-    Content(String),
+    /// Whether it is waiting, for a mount or a download, and using nothing meanwhile.
+    Stalled(bool),
+    Weights(Weights),
     Frozen {
-        sample_key: String,
+        sample_key: SampleKey,
         sample: Sample,
     },
     /// What the worker is about to use that may kill it, a GPU or its driver; none once it has settled on the CPU.
     Touching(Option<String>),
-    Ready(Setup),
+    Ready(Box<Setup>),
     Progress {
         stage: String,
         done: u64,
@@ -115,11 +164,19 @@ pub enum Event {
     Generations(Vec<(Prompt, Option<Continuation>)>),
     /// The next outcomes of the task at hand.
     Outcomes(Begun),
-    Task(TaskResult),
+    Task(Box<TaskResult>),
     /// The next documents of the corpus with this index.
     Texts(usize, Vec<TextScore>),
     Failed(Fault),
     Done,
+}
+
+/// What the weights under test turned out to be, and where they are.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Weights {
+    pub path: AnyPath,
+    pub fingerprint: Fingerprint,
+    pub content: ContentHash,
 }
 
 /// The model and the means that a worker settled on.
@@ -137,6 +194,9 @@ pub struct Setup {
     pub threads: usize,
     pub streamed: bool,
     pub notes: Vec<String>,
+    /// The stamps that the files of frozen samples have now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub source_stamps: Vec<(SampleKey, Stamp)>,
     /// The loss of a model that spreads its bets evenly.
     pub chance_loss: f64,
     /// Tokens to score in each split, and prompts to run.

@@ -4,12 +4,14 @@
 
 pub mod cli;
 pub mod config;
+pub mod control;
 pub mod daemon;
 pub mod escape;
 pub mod eval;
 pub mod family;
 pub mod fault;
 pub mod files;
+pub mod history;
 pub mod hub;
 pub mod job;
 pub mod layout;

@@ -19,3 +19,11 @@ pub fn lower_process() {
     // A sandbox may forbid it, and the worker is then no worse off than any process.
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 }
+
+/// What one of the clocks that count a thread's or a process's work reads; zero once its thread has ended.
+pub fn processor_time(clock: libc::clockid_t) -> std::time::Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: a plain system call, with a pointer to a live value.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

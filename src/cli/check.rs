@@ -7,11 +7,12 @@ use serde::Serialize;
 
 use super::options::EvalOptions;
 use super::terminal::Output;
-use crate::config::WatchConfig;
-use crate::daemon::{Orders, Wanted};
+use crate::config::{RunConfig, WatchConfig};
+use crate::control::Prepared;
+use crate::daemon;
 use crate::escape::printable;
 use crate::fault::{Fault, refuse};
-use crate::job::{Event, Job, Purpose, Setup};
+use crate::job::{Event, Purpose, Setup};
 use crate::layout::{self, Checkpoint};
 use crate::record::TRAIN;
 
@@ -52,21 +53,29 @@ struct Set {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let orders = Orders::new(WatchConfig::load(args.config.as_deref(), &args.options.section(args.run_dir)?)?)?;
-    let examine = |(dir, wanted): &(PathBuf, &Wanted)| {
-        let mut findings = Findings { path: dir.display().to_string(), ..Findings::default() };
-        findings.error = examine(dir, wanted, &mut findings).err().map(|error| Fault::of(&error).to_string());
-        findings
-    };
-    let runs: Vec<_> = orders.matches(&|_| false).0.iter().map(examine).collect();
+    let config = WatchConfig::load(args.config.as_deref(), &args.options.section(args.run_dir)?)?;
+    let (mut runs, mut seen) = (Vec::new(), Vec::new());
+    for entry in &config.runs {
+        let prepared = daemon::prepare(entry, &config.state)?;
+        for dir in daemon::folders_of(&entry.dir, &config.state) {
+            if seen.contains(&dir) {
+                continue;
+            }
+            let mut findings = Findings { path: dir.display().to_string(), ..Findings::default() };
+            findings.error =
+                examine(&dir, entry, &prepared, &mut findings).err().map(|error| Fault::of(&error).to_string());
+            runs.push(findings);
+            seen.push(dir);
+        }
+    }
     output.print(&serde_json::json!({"runs": runs}), || runs.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
     match runs.iter().find_map(|run| run.error.as_ref()) {
         Some(error) => refuse!(Other, "{error}"),
-        None => orders.require_folders(),
+        None => config.runs.iter().try_for_each(|entry| daemon::require_folder(&entry.dir)),
     }
 }
 
-fn examine(dir: &Path, wanted: &Wanted, findings: &mut Findings) -> Result<()> {
+fn examine(dir: &Path, entry: &RunConfig, prepared: &Prepared, findings: &mut Findings) -> Result<()> {
     let candidates = layout::candidates(dir);
     findings.checkpoints = candidates.len();
     let mut inspected = candidates
@@ -84,9 +93,8 @@ fn examine(dir: &Path, wanted: &Wanted, findings: &mut Findings) -> Result<()> {
     let checkpoint = newest.or_else(|error| inspected.find_map(Result::ok).ok_or(error))?;
     (findings.latest, findings.step, findings.format) =
         (Some(checkpoint.path.display().to_string()), checkpoint.step, Some(checkpoint.format.describe()));
-    let job =
-        Job { tasks: wanted.tasks.clone(), ..super::eval::job(&checkpoint, &wanted.config.settings, Purpose::Check)? };
-    let splits: Vec<_> = job.splits.iter().map(|(split, _)| split.clone()).collect();
+    let job = super::eval::job(&checkpoint, &entry.settings, &prepared.tasks, Purpose::Check)?;
+    let splits: Vec<_> = job.losses().map(|(split, _)| split.clone()).collect();
     findings.sets =
         splits.iter().map(|split| Set { name: split.name.clone(), path: split.path.display().to_string() }).collect();
 
@@ -125,7 +133,7 @@ fn examine(dir: &Path, wanted: &Wanted, findings: &mut Findings) -> Result<()> {
                     sample.documents.len() as u64,
                 ));
             }
-            Event::Ready(setup) => findings.setup = Some(setup),
+            Event::Ready(setup) => findings.setup = Some(*setup),
             _ => {}
         }
         Ok(())

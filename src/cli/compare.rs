@@ -7,7 +7,6 @@ use super::table;
 use super::terminal::{self, Output};
 use crate::escape::{markdown, printable};
 use crate::record::Measure;
-use crate::status::Run;
 use crate::status::compare::loss::{Comparison, Member, Mover, Side};
 use crate::status::compare::tasks::{Compared, Difference, Flips};
 use crate::status::compare::{self, Answer};
@@ -35,15 +34,10 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let store = args.state.open()?;
-    let runs = Run::load_all(&store, &[])?;
+    let (a, b) = (compare::with_names(&store, &args.a)?, compare::with_names(&store, &args.b)?);
     let found = store.transaction(|| {
-        compare::compare(
-            &store,
-            &runs.iter().collect::<Vec<_>>(),
-            [&args.a, &args.b],
-            args.split.as_deref(),
-            &args.task,
-        )
+        let runs = compare::load_sides(&store, [&a, &b])?;
+        compare::compare(&store, &runs.iter().collect::<Vec<_>>(), [&a, &b], args.split.as_deref(), &args.task)
     })?;
     output.print(&found, || {
         let lay_out = if args.markdown { markdown_table } else { table::columns };

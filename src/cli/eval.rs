@@ -8,11 +8,11 @@ use serde::Serialize;
 use super::options::EvalOptions;
 use super::table;
 use super::terminal::{self, Output, show_progress};
-use crate::config::{NO_PROMPTS, Settings, TaskSettings};
+use crate::config::{NO_PROMPTS, SetRecipes, Settings, TaskSettings};
 use crate::daemon::process::run_job;
 use crate::escape::printable;
-use crate::job::{Event, Job, Purpose, Setup};
-use crate::layout::{self, Checkpoint, Stamp};
+use crate::job::{Event, Job, ModelPart, ModelSource, Purpose, Setup, TaskOrder, Work};
+use crate::layout::{self, Checkpoint, Stamped};
 use crate::record::{AnyPath, Continuation, Figures, Logged, Outcome, Question, TRAIN, TaskFigures};
 use crate::stats;
 use crate::status::{self, Named};
@@ -66,23 +66,20 @@ struct Sample {
 }
 
 /// The job of evaluating a checkpoint from nothing.
-pub fn job(checkpoint: &Checkpoint, settings: &Settings, purpose: Purpose) -> Result<Job> {
-    let splits = settings.splits(&checkpoint.facts);
-    Ok(Job {
-        checkpoint: AnyPath(checkpoint.path.clone()),
+pub fn job(checkpoint: &Checkpoint, settings: &Settings, tasks: &[TaskOrder], purpose: Purpose) -> Result<Job> {
+    let model = ModelSource {
+        path: AnyPath(checkpoint.path.clone()),
         origin: AnyPath(checkpoint.path.clone()),
+        stamp: Stamped::checkpoint(&checkpoint.path).stamp,
+        part: ModelPart::Whole,
         chat_tuned: checkpoint.facts.chat_tuned,
-        stamp: Stamp::of_checkpoint(&checkpoint.path).digest,
-        base_only: false,
-        purpose,
-        settings: settings.clone(),
-        train: splits.iter().find(|split| split.name == TRAIN).cloned(),
-        splits: splits.into_iter().map(|split| (split, None)).collect(),
-        sheet: sheet::wanted(settings)?,
-        tasks: Vec::new(),
-        begun: None,
-        texts: None,
-    })
+    };
+    let splits = SetRecipes::new(settings).splits(&checkpoint.facts);
+    let train = splits.iter().find(|split| split.name == TRAIN).cloned();
+    let mut work: Vec<_> = splits.into_iter().map(|split| Work::Loss { split, sample: None }).collect();
+    work.extend(sheet::wanted(settings)?.map(Work::Sheet));
+    work.extend(tasks.iter().map(|order| Work::Task { order: order.clone().into(), begun: None }));
+    Ok(Job::new(model, purpose, settings.clone(), train, work))
 }
 
 /// Runs a job to its end, showing its progress.
@@ -107,16 +104,16 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     section.prompts = section.prompts.or(section.tasks.as_ref().map(|_| AnyPath(NO_PROMPTS.into())));
     let (settings, checkpoint) = (Settings::new(&section)?, checkpoint(&args.checkpoint)?);
     let tasks = task::orders(&TaskSettings::new(&section, None)?, &settings)?;
-    let (job, mut results) = (Job { tasks, ..job(&checkpoint, &settings, Purpose::Eval)? }, Vec::new());
-    let wanted: Vec<_> = job.splits.iter().map(|(split, _)| split.clone()).collect();
+    let (job, mut results) = (job(&checkpoint, &settings, &tasks, Purpose::Eval)?, Vec::new());
+    let wanted: Vec<_> = job.losses().map(|(split, _)| split.clone()).collect();
     let (mut setup, mut losses, mut entries, mut overlaps) = (Setup::default(), Vec::new(), Vec::new(), Vec::new());
     follow(job, |event| {
         match event {
             Event::Frozen { sample_key, sample } => {
                 overlaps.extend(sample.in_training.map(|count| (sample_key, count as u64)))
             }
-            Event::Ready(ready) => (setup, results) = (ready, Vec::new()),
-            Event::Task(result) => results.push(result),
+            Event::Ready(ready) => (setup, results) = (*ready, Vec::new()),
+            Event::Task(result) => results.push(*result),
             Event::Losses(scored) => losses = scored,
             Event::Generations(written) => entries = written,
             _ => {}

@@ -3,6 +3,7 @@
 mod check;
 mod compare;
 mod eval;
+mod forget;
 mod init;
 mod options;
 mod report;
@@ -56,6 +57,8 @@ enum Command {
     Verdict(verdict::Args),
     /// Write the page as one file, to mail or archive
     Report(report::Args),
+    /// Drop a run's results and its kept copies
+    Forget(forget::Args),
     /// Write a commented watch.yaml for a run
     Init(init::Args),
     /// Print a shell's completion script
@@ -89,6 +92,7 @@ fn run(command: Command, output: &Output) -> Result<()> {
         Command::Compare(args) => compare::run(args, output),
         Command::Verdict(args) => verdict::run(args, output),
         Command::Report(args) => report::run(args, output),
+        Command::Forget(args) => forget::run(args, output),
         Command::Init(args) => init::run(args, output),
         Command::Completions { shell } => {
             // The generators list hidden commands too.

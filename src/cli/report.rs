@@ -26,7 +26,7 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let store = args.state.open()?;
     let runs = Run::load_all(&store, &args.runs)?;
-    let document = page::document(&store.transaction(|| answers::report(&store, runs))?);
+    let document = page::document(&store.transaction(|| answers::report(&store, &runs))?);
     files::write_whole(&args.out, document.as_bytes())?;
     let path = args.out.display().to_string();
     output.print(&serde_json::json!({"path": path, "bytes": document.len()}), || {

@@ -45,7 +45,7 @@ struct Cell {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let store = args.state.open()?;
-    let run = Run::load(&store, &status::find_run(&store, args.run.as_deref())?)?;
+    let run = Run::whole(&store.history(status::find_run(&store, args.run.as_deref())?.id)?, &store.state);
     let name = &run.summary.name;
     let chosen = |&step: &u64| {
         let nearest = run.checkpoints.iter().map(|checkpoint| checkpoint.step).min_by_key(|other| other.abs_diff(step));

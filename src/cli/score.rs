@@ -12,7 +12,7 @@ use super::terminal::{Output, show_progress};
 use crate::config::Settings;
 use crate::escape::{excerpt, printable};
 use crate::fault::{Fault, fault, refuse};
-use crate::job::{Event, Job, Purpose, Setup, Texts};
+use crate::job::{Event, Job, Purpose, Setup, Texts, Work};
 use crate::record::{AnyPath, Figures, TextScore, Unit};
 use crate::stats;
 use crate::stats::texts::{self, Kept, Leak};
@@ -160,9 +160,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     let corpora = paths.iter().map(|path| Corpus::open(path, None, 0)).collect::<Result<Vec<_>>>()?;
     let (corpus, stamp) = (&corpora[0], corpora[0].stamp());
     let targets = args.out.as_ref().map(|out| corpus.subset_paths(out, args.lines)).transpose()?;
-    let texts = Some(Texts { paths, lines: args.lines, min_k: args.min_k.or(args.reference.as_ref().map(|_| 0.2)) });
-    let job =
-        Job { texts, splits: Vec::new(), sheet: None, ..super::eval::job(&checkpoint, &settings, Purpose::Eval)? };
+    let texts = Texts { paths, lines: args.lines, min_k: args.min_k.or(args.reference.as_ref().map(|_| 0.2)) };
+    let job = Job { work: vec![Work::Texts(texts)], ..super::eval::job(&checkpoint, &settings, &[], Purpose::Eval)? };
 
     let quiet = args.reference.is_some() || args.out.is_some() || args.anomalies.is_some();
     let mut stream = Stream { out: BufWriter::new(std::io::stdout().lock()), json: output.json, quiet, started: false };
@@ -170,7 +169,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         (Setup::default(), [Vec::new(), Vec::new()], Vec::new(), Vec::new());
     let scored = super::eval::follow(job, |event| {
         match event {
-            Event::Ready(ready) => setup = ready,
+            Event::Ready(ready) => setup = *ready,
             Event::Texts(side, scores) => {
                 show_progress(None);
                 // After a fall-back to the CPU, the first documents come again.

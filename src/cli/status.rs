@@ -1,15 +1,16 @@
 //! `stepwatch status`
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use serde::Serialize;
 
 use super::options::StateOption;
 use super::table;
 use super::terminal::Output;
 use crate::escape::printable;
+use crate::history::{CheckpointState, CopyRole};
 use crate::record::TRAIN;
-use crate::status::{Checkpoint, Run};
-use crate::store::Progress;
+use crate::status::{Checkpoint, Kept, Run};
 
 /// With several runs on show, each lists only its best checkpoint and this many of its last.
 const BRIEF_ROWS: usize = 5;
@@ -32,25 +33,49 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         let table = super::spreadsheet::csv(&runs)?;
         return output.print(&(), || table);
     }
-    print(&runs.iter().collect::<Vec<_>>(), runs.len() == 1, output)
+    print(&runs, output)
 }
 
-pub fn print(runs: &[&Run], in_full: bool, output: &Output) -> Result<()> {
+pub fn print(runs: &[Run], output: &Output) -> Result<()> {
     #[derive(Serialize)]
     struct Document<'a> {
-        runs: &'a [&'a Run],
+        runs: &'a [Run],
     }
-    output.print(&Document { runs }, || runs.iter().map(|run| describe(run, in_full)).collect::<Vec<_>>().join("\n"))
+    output.print(&Document { runs }, || {
+        runs.iter().map(|run| describe(run, runs.len() == 1)).collect::<Vec<_>>().join("\n")
+    })
 }
 
 fn describe(run: &Run, in_full: bool) -> String {
     let summary = &run.summary;
+    let standing =
+        [(summary.finished, "finished"), (!summary.watched, "not watched"), (summary.stuck.is_some(), "stuck")];
+    let standing: Vec<_> = standing.into_iter().filter(|(holds, _)| *holds).map(|(_, word)| word).collect();
+    let standing = if standing.is_empty() { String::new() } else { format!(" ({})", standing.join(", ")) };
     let mut lines = vec![
-        format!("{}: {}{}", summary.name, summary.verdict.name(), if summary.finished { " (finished)" } else { "" }),
+        format!("{}: {}{standing}", summary.name, summary.verdict.name()),
         format!("  {}", summary.reason),
+        format!("  folder: {}", summary.path),
     ];
+    let is_at_best_path = |copy: &&Kept| summary.best_path.as_ref() == Some(&copy.path);
     if let Some(step) = summary.best_step {
-        lines.push(format!("  best: step {step}, {}", summary.best_path.as_deref().unwrap_or("no longer on disk")));
+        let size = summary
+            .kept
+            .iter()
+            .find(is_at_best_path)
+            .map_or(String::new(), |copy| format!(" ({})", ByteSize(copy.bytes)));
+        lines.push(format!(
+            "  best: step {step}, {}{size}",
+            summary.best_path.as_deref().unwrap_or("no longer on disk")
+        ));
+    }
+    for copy in summary.kept.iter().filter(|copy| !is_at_best_path(copy)) {
+        let role = match copy.role {
+            CopyRole::Best => "kept",
+            CopyRole::FormerBest => "former best",
+            CopyRole::Held => "held",
+        };
+        lines.push(format!("  {role}: step {}, {} ({})", copy.step, copy.path, ByteSize(copy.bytes)));
     }
     let from = if in_full { 0 } else { run.checkpoints.len().saturating_sub(BRIEF_ROWS) };
     let shown: Vec<_> = run
@@ -96,8 +121,10 @@ fn losses(run: &Run, shown: &[&Checkpoint]) -> String {
     columns.push(("trainer's val".into(), Box::new(move |one| one.trainer?.val_loss.map(number))));
     columns.push(("trainer's bpb".into(), Box::new(move |one| one.trainer?.val_bpb.map(number))));
     let standing = |one: &Checkpoint| {
-        let state =
-            one.verdict.filter(|_| one.state == Progress::Evaluated).map_or(one.state.name(), |verdict| verdict.name());
+        let state = one
+            .verdict
+            .filter(|_| one.state == CheckpointState::Evaluated)
+            .map_or(one.state.name(), |verdict| verdict.name());
         Some(format!("{state}{}", if Some(one.step) == run.summary.best_step { ", best" } else { "" }))
     };
     columns.push(("verdict".into(), Box::new(standing)));

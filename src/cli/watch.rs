@@ -7,9 +7,11 @@ use anyhow::Result;
 use super::options::{EvalOptions, StateOption};
 use super::terminal::{Output, show_progress};
 use crate::config::WatchConfig;
-use crate::daemon::{self, Orders};
+use crate::daemon;
 use crate::fault::refuse;
 use crate::record::AnyPath;
+use crate::status::Run;
+use crate::store::Store;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,18 +35,23 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let mut flags = args.options.section(args.run_dir)?;
     (flags.listen, flags.state) = (args.listen, args.state.state.map(AnyPath));
-    let load = move || Orders::new(WatchConfig::load(args.config.as_deref(), &flags)?);
-    let board = if args.once {
-        let orders = load()?;
-        orders.require_folders()?;
-        daemon::once(orders, Box::new(show_progress))?
-    } else {
-        daemon::watch(load, Box::new(show_progress))?
+    let load = move || WatchConfig::load(args.config.as_deref(), &flags);
+    let ending = match args.once {
+        true => daemon::once(load()?, Box::new(show_progress))?,
+        false => daemon::watch(load, Box::new(show_progress))?,
     };
-    let entries = board.watched();
-    let runs: Vec<_> = entries.iter().map(|entry| &entry.run).collect();
-    if args.once || output.json {
-        super::status::print(&runs, runs.len() == 1, output)?;
+    if !args.once && !output.json {
+        return Ok(());
+    }
+    let runs = match ending.state.as_deref().map(Store::read).transpose()?.flatten() {
+        Some(store) => Run::load_each(&store, &ending.runs, true)?,
+        None => Vec::new(),
+    };
+    super::status::print(&runs, output)?;
+    if let Some((name, stuck)) =
+        runs.iter().find_map(|run| Some((&run.summary.name, run.summary.stuck.as_ref()?))).filter(|_| args.once)
+    {
+        refuse!(Other, "{name} was left unfinished: {stuck}");
     }
     let mut errors = runs.iter().flat_map(|run| {
         run.checkpoints.iter().filter_map(|checkpoint| checkpoint.error.as_ref()).chain(&run.summary.error)

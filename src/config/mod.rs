@@ -1,6 +1,7 @@
 //! Settings: read from `watch.yaml` and flags, then checked and given their defaults, once.
 
 mod section;
+mod sets;
 pub mod task;
 mod values;
 mod yaml;
@@ -12,13 +13,14 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use section::{NO_PROMPTS, Section, path_from};
+pub use sets::{SetRecipes, Split};
 pub use task::{TaskRequest, TaskSettings};
 pub use values::{DeviceChoice, Precision, SampleSize, Sets, Size, Turns};
 pub use yaml::{parse_yaml, read_yaml};
 
 use crate::fault::{fault, refuse};
 use crate::files;
-use crate::record::{AnyPath, Decoding, Facts, State, TRAIN, digest};
+use crate::record::{AnyPath, Decoding, State, TRAIN};
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8417";
 const DEFAULT_SAMPLE_BYTES: u64 = 256 << 10;
@@ -51,18 +53,6 @@ pub struct Settings {
     pub model_config: Option<AnyPath>,
     pub base: Option<AnyPath>,
     pub scorer: Option<Vec<String>>,
-}
-
-/// A body of text that a run is scored on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Split {
-    pub name: String,
-    pub path: AnyPath,
-    pub size: SampleSize,
-    /// Changes when another sample is asked for.
-    pub sample_key: String,
-    /// Changes when the sample, or any setting that bears on its loss, does.
-    pub recipe: String,
 }
 
 impl Settings {
@@ -110,27 +100,9 @@ impl Settings {
     }
 
     /// The settings that decide which model a checkpoint is.
-    pub fn model_recipe(&self) -> impl Serialize {
+    pub fn model_recipe(&self) -> serde_json::Value {
         let paths = [&self.tokenizer, &self.model_config, &self.base];
-        (paths.map(|path| path.as_ref().map(|path| AnyPath(files::canonical(path)))), &self.scorer)
-    }
-
-    /// The validation sets in order, then the training set. The trainer's own data fills in for what was not given.
-    pub fn splits(&self, facts: &Facts) -> Vec<Split> {
-        let own_val = facts.own_val.iter().filter(|_| self.val.is_empty()).map(|path| (Sets::UNNAMED, path));
-        let val = self.val.iter().map(|(name, path)| (name.as_str(), path)).chain(own_val);
-        let train = self.train.as_ref().or(facts.own_train.as_ref()).map(|path| (TRAIN, path));
-        let split = |(name, path): (&str, &AnyPath)| {
-            let size = match self.sample_bytes {
-                SampleSize::Bytes(bytes) if name == TRAIN => SampleSize::Bytes(bytes.div_ceil(4)),
-                size => size,
-            };
-            let path = AnyPath(files::canonical(path));
-            let sample_key = digest(&(&path, size, &self.text_field));
-            let recipe = digest(&(&sample_key, self.context, self.turns, self.model_recipe()));
-            Split { name: name.to_owned(), path, size, sample_key, recipe }
-        };
-        val.chain(train).map(split).collect()
+        serde_json::json!([paths.map(|path| path.as_ref().map(|path| AnyPath(files::canonical(path)))), &self.scorer])
     }
 }
 
@@ -229,6 +201,11 @@ pub struct WatchConfig {
 }
 
 impl WatchConfig {
+    pub fn without_runs(state: &Path) -> Self {
+        let (allow_hosts, launcher, runs) = Default::default();
+        Self { listen: DEFAULT_LISTEN.into(), allow_hosts, state: state.to_owned(), workers: 1, launcher, runs }
+    }
+
     /// Flags override a run's own keys, which override those at the top of the file.
     pub fn load(file: Option<&Path>, flags: &Section) -> Result<Self> {
         let top = match file {

@@ -99,12 +99,14 @@ impl Section {
         }
         // These may be names on the hub instead.
         let models = [&mut self.tokenizer, &mut self.base].into_iter().flatten();
-        models.filter(|path| path.starts_with("~") || folder.join(&path.0).exists()).for_each(anchor);
+        models
+            .filter(|path| path.is_absolute() || path.starts_with("~") || folder.join(&path.0).exists())
+            .for_each(anchor);
         // A program is looked up on the PATH, unless it is given with a folder; its arguments may name files too.
         let commands =
             [self.scorer.as_mut(), self.launcher.as_mut(), self.on_verdict.as_mut().map(|hook| &mut hook.command)];
         for (index, word) in commands.into_iter().flatten().flat_map(|command| command.iter_mut().enumerate()) {
-            if (index > 0 || word.contains('/')) && folder.join(&*word).is_file() {
+            if (index > 0 || word.contains('/')) && !word.starts_with('/') && folder.join(&*word).is_file() {
                 *word = folder.join(&*word).to_string_lossy().into_owned();
             }
         }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::fault::{Cause, Fault};
 use crate::record::AnyPath;
 
 /// Serialises a type as the text that it is parsed from.
@@ -48,6 +49,13 @@ pub enum DeviceChoice {
     Auto,
     Cpu,
     Gpu(Option<usize>),
+}
+
+impl DeviceChoice {
+    /// Whether the CPU should be tried next: the GPU was our choice, and the trouble was the GPU's.
+    pub fn falls_back(self, fault: &Fault) -> bool {
+        self == Self::Auto && matches!(fault.cause, Cause::Gpu | Cause::GpuOom)
+    }
 }
 
 impl FromStr for DeviceChoice {

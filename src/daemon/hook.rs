@@ -1,94 +1,104 @@
-//! `on_verdict`: a user's command or webhook, once, when the newest checkpoint enters one of its states.
+//! `on_verdict`: sending its webhook and starting its command.
 
-use std::process::{Command, Stdio};
-use std::thread::JoinHandle;
+use std::ffi::CString;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use serde_json::{Map, Value};
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::{Map, Value, json};
 
-use super::run::Run;
 use crate::config::Hook;
+use crate::history::{CopyRole, History, Notice};
 use crate::status;
 
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(10);
-/// Seconds before each try of a webhook.
-const WEBHOOK_WAITS: [u64; 3] = [0, 2, 10];
 
-impl Run {
-    /// Whether to fire now. That is recorded with the verdict, before it is done, so no restart repeats it.
-    pub(super) fn claim_hook(&mut self, view: &status::Run) -> bool {
-        let Some((hook, newest)) = self.wanted.config.hook.as_ref().zip(view.checkpoints.last()) else { return false };
-        let (Some(state), acted_on) = (newest.verdict, &mut self.row.conditions.acted_on) else { return false };
-        // A late result for an earlier step may change this checkpoint's verdict and change it back. Only another checkpoint re-arms.
-        acted_on.take_if(|(_, checkpoint)| *checkpoint != newest.id && !hook.states.contains(&state));
-        let fires = hook.states.contains(&state)
-            && !view.summary.finished
-            && acted_on.is_none_or(|(earlier, checkpoint)| earlier != state && checkpoint != newest.id);
-        if fires {
-            *acted_on = Some((state, newest.id));
-        }
-        fires
-    }
-}
+/// In the state folder. It has an empty file for each command that has been started.
+const STARTED: &str = "acted";
 
 /// What a command finds in its environment, as `STEPWATCH_` and the key in capitals, and a webhook in its body.
-fn facts(run: &status::Run) -> Map<String, Value> {
-    let (summary, newest) = (&run.summary, run.checkpoints.last());
-    let loss =
-        |checkpoint: Option<&status::Checkpoint>| checkpoint.and_then(|checkpoint| run.deciding_loss(checkpoint));
-    let all = serde_json::json!({
-        "run": summary.name, "run_dir": summary.path, "verdict": summary.verdict, "reason": summary.reason,
-        "step": newest.map(|newest| newest.step), "val_loss": loss(newest),
-        "best_step": summary.best_step, "best_loss": loss(run.checkpoint(summary.best_step)), "best_path": summary.best_path,
-    });
-    all.as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(_, value)| !value.is_null())
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect()
-}
+pub struct Facts(Map<String, Value>);
 
-/// The command and the webhook each get a thread, so that neither waits for the other.
-pub fn fire(hook: &Hook, run: &status::Run) -> Vec<JoinHandle<()>> {
-    let (summary, facts) = (&run.summary, facts(run));
-    tracing::warn!("{}: {}, so on_verdict fires", summary.name, summary.verdict.name());
-    let best = summary.best_step.map_or(String::new(), |step| {
-        format!(
-            " Go back to step {step}{}.",
-            summary.best_path.as_ref().map_or(String::new(), |path| format!(", at {path}"))
+impl Facts {
+    pub fn new(notice: &Notice, history: &History, state: &Path) -> Self {
+        let path_of = |step: u64| status::path_of_step(history, state, step).map(|path| path.display().to_string());
+        let copies = history.run.conditions.keeping.copies.iter();
+        let kept =
+            copies.filter(|copy| copy.role == CopyRole::Best && copy.checkpoint.is_some()).map(|copy| copy.step).next();
+        let all = [
+            ("id", json!(notice.id)),
+            ("run", json!(history.run.name)),
+            ("run_dir", json!(history.run.folder.display().to_string())),
+            ("verdict", json!(notice.verdict)),
+            ("reason", json!(notice.reason)),
+            ("step", json!(notice.step)),
+            ("val_loss", json!(notice.val_loss)),
+            ("best_step", json!(notice.best_step)),
+            ("best_loss", json!(notice.best_loss)),
+            ("best_path", json!(notice.best_step.and_then(path_of))),
+            ("kept_step", json!(kept)),
+            ("kept_path", json!(kept.and_then(path_of))),
+        ];
+        Self(
+            all.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.to_owned(), value)).collect(),
         )
-    });
-    // Slack reads these three as markup, and would otherwise let a run's name mention everyone.
-    let text = format!("{}: {}; {}.{best}", summary.name, summary.verdict.name(), summary.reason)
-        .replace('&', "&amp;")
-        .replace('<', "&lt;")
-        .replace('>', "&gt;");
-    let mut body = facts.clone();
-    body.insert("text".into(), text.into());
+    }
 
-    let mut actions: Vec<Box<dyn FnOnce() -> Result<()> + Send>> = Vec::new();
-    if let Some(url) = hook.webhook.clone() {
-        actions.push(Box::new(move || post(&url, &Value::Object(body).to_string())));
+    fn get(&self, key: &str) -> Option<String> {
+        self.0.get(key).map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
     }
-    if !hook.command.is_empty() {
-        let hook = hook.clone();
-        actions.push(Box::new(move || execute(&hook, &facts)));
+
+    fn sentence(&self) -> String {
+        let [run, verdict, reason] = ["run", "verdict", "reason"].map(|key| self.get(key).unwrap_or_default());
+        let advice =
+            match (self.get("best_step"), self.get("best_path"), self.get("kept_step").zip(self.get("kept_path"))) {
+                (None, ..) => String::new(),
+                (Some(step), Some(path), _) => format!(" Go back to step {step}, at {path}."),
+                (Some(step), None, Some((kept, path))) => {
+                    format!(" Step {step} is gone; the best that is left is step {kept}, at {path}.")
+                }
+                (Some(step), None, None) => format!(" Step {step} is gone."),
+            };
+        format!("{run}: {verdict}; {reason}.{advice}")
     }
-    let start = |action: Box<dyn FnOnce() -> Result<()> + Send>| {
-        let name = summary.name.clone();
-        std::thread::spawn(move || {
-            action().unwrap_or_else(|error| tracing::error!("{name}: on_verdict failed: {error:#}"))
-        })
-    };
-    actions.into_iter().map(start).collect()
 }
 
-fn execute(hook: &Hook, facts: &Map<String, Value>) -> Result<()> {
-    let variables = facts.iter().map(|(key, value)| {
-        (format!("STEPWATCH_{}", key.to_uppercase()), value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-    });
+/// The address is a secret, so no message holds it.
+pub fn post(hook: &Hook, facts: Facts) -> Result<()> {
+    let url = hook.webhook.as_deref().context("there is no webhook")?;
+    // Slack reads these three as markup, and would otherwise let a run's name mention everyone.
+    let text = facts.sentence().replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let mut body = facts.0;
+    body.insert("text".into(), text.into());
+    let request = crate::hub::client(WEBHOOK_TIMEOUT).post(url).header("Content-Type", "application/json");
+    match request.send(Value::Object(body).to_string()) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(anyhow!("{}", error.to_string().replace(url, "its address"))),
+    }
+}
+
+/// None if it has been started for this notice before.
+///
+/// The new process itself leaves the mark, just before it becomes the command. So however the daemon ends, the command
+/// has either been started and marked, or neither.
+pub fn start_command(hook: &Hook, facts: &Facts, state: &Path) -> Result<Option<Child>> {
+    let mark = state.join(STARTED).join(facts.get("id").unwrap_or_default());
+    if mark.exists() {
+        return Ok(None);
+    }
+    // Without room for the mark, it is better to risk a second start than to have none.
+    let _ = std::fs::create_dir(state.join(STARTED));
+    let mark = CString::new(mark.into_os_string().into_vec())?;
+    let leave_mark = move || {
+        // SAFETY: these calls are safe between fork and exec, and the path is a valid C string.
+        unsafe { libc::fsync(libc::open(mark.as_ptr(), libc::O_CREAT | libc::O_WRONLY | libc::O_CLOEXEC, 0o600)) };
+        Ok(())
+    };
+    let variables =
+        facts.0.keys().map(|key| (format!("STEPWATCH_{}", key.to_uppercase()), facts.get(key).unwrap_or_default()));
     let mut command = Command::new(&hook.command[0]);
     command
         .args(&hook.command[1..])
@@ -97,22 +107,9 @@ fn execute(hook: &Hook, facts: &Map<String, Value>) -> Result<()> {
         .env_remove("NOTIFY_SOCKET")
         .stdin(Stdio::null())
         .stdout(std::io::stderr());
-    match command.status() {
-        Ok(status) if status.success() => Ok(()),
-        Ok(status) => bail!("{} ended with {status}", hook.command[0]),
+    // SAFETY: as above.
+    match unsafe { command.pre_exec(leave_mark) }.spawn() {
+        Ok(child) => Ok(Some(child)),
         Err(error) => bail!("cannot start {}: {error}", hook.command[0]),
     }
-}
-
-/// The address is a secret, so no message holds it.
-fn post(url: &str, body: &str) -> Result<()> {
-    let mut failure = String::new();
-    for wait in WEBHOOK_WAITS {
-        std::thread::sleep(Duration::from_secs(wait));
-        match crate::hub::client(WEBHOOK_TIMEOUT).post(url).header("Content-Type", "application/json").send(body) {
-            Ok(_) => return Ok(()),
-            Err(error) => failure = error.to_string().replace(url, "its address"),
-        }
-    }
-    bail!("the webhook did not take the message in {} tries: {failure}", WEBHOOK_WAITS.len())
 }

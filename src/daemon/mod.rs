@@ -1,81 +1,149 @@
-//! Finding work, ordering it and supervising the workers that do it. No model is ever loaded here.
+//! The daemon's hands and eyes: threads, files, workers and signals. `control` makes its decisions, and no model is ever
+//! loaded here.
 
-mod attempt;
-mod history;
+mod driver;
+mod errand;
+mod finder;
 mod hook;
 mod keeper;
-mod order;
-mod orders;
+mod lookout;
+mod preparation;
 pub mod process;
-mod run;
-mod scheduler;
-mod shelf;
+mod publisher;
+mod scanner;
 mod tensorboard;
 mod wake;
 
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use orders::Orders;
-pub use run::Wanted;
+pub use finder::folders_of;
+pub use preparation::{prepare, require_folder};
+pub use tensorboard::{events_folder, remove_events};
 
+use crate::config::WatchConfig;
+use crate::control::Mode;
 use crate::escape::printable;
+use crate::record::RunId;
 use crate::serve::{self, Site};
 use crate::status::Board;
 use crate::store::Store;
-use scheduler::{Message, Scheduler};
+use driver::{Driver, Health, Message};
+use preparation::Entries;
 
 /// Told what is being done and how far it has got, or that nothing is.
 pub type ShowProgress = Box<dyn FnMut(Option<(String, u64, u64)>) + Send>;
 
-/// How long the scheduler gets to stop. It may be stuck reading a dead mount, and all it has recorded is safe.
-const STOP_WAIT: Duration = Duration::from_millis(1500);
+type Load = Arc<dyn Fn() -> Result<WatchConfig> + Send + Sync>;
+
+/// How long the first looks may hold up the first answers, which would otherwise be empty.
+const READY_WAIT: Duration = Duration::from_millis(1500);
+
+/// How long the driver gets to stop. It may be stuck on the state folder's disk, and all it has recorded is safe.
+const STOP_WAIT: Duration = Duration::from_millis(1700);
 
 /// How often systemd's status line is refreshed when there is no watchdog to feed.
 const STATUS_INTERVAL: Duration = Duration::from_secs(10);
 
+/// The driver turns at least once a second, unless it is waiting for the database.
+const LONGEST_TURN: Duration = Duration::from_secs(10);
+
+/// The runs that were watched, and where they are recorded; nowhere if the daemon was stopped before it had begun.
+#[derive(Default)]
+pub struct Ending {
+    pub state: Option<PathBuf>,
+    pub runs: Vec<RunId>,
+}
+
 /// Evaluates what is complete now.
-pub fn once(orders: Orders, show_progress: ShowProgress) -> Result<Board> {
-    let (board, (sender, messages)) = (Board::default(), mpsc::channel());
-    Scheduler::new(Store::own(&orders.state)?, board.clone(), orders, true, sender, show_progress)?.run(&messages)?;
-    Ok(board)
+pub fn once(config: WatchConfig, show_progress: ShowProgress) -> Result<Ending> {
+    let (bell, messages) = mpsc::channel();
+    let entries = Entries::new(config, Mode::Once, &bell)?;
+    let (state, board) = (entries.config.state.clone(), Board::default());
+    Driver::new(Store::own(&state)?, entries, Mode::Once, board.clone(), bell, show_progress)?.run(&messages)?;
+    Ok(Ending { state: Some(state), runs: watched(&board) })
+}
+
+/// Forgets these runs, when no daemon is there to do it.
+pub fn forget(state: &Path, runs: &[RunId]) -> Result<()> {
+    let (bell, messages) = mpsc::channel();
+    let store = Store::own(state)?;
+    Store::ask_to_forget(state, runs)?;
+    let entries = Entries::new(WatchConfig::without_runs(state), Mode::Once, &bell)?;
+    Driver::new(store, entries, Mode::Once, Board::default(), bell, Box::new(|_| ()))?.run(&messages)
 }
 
 /// Watches until a signal says to stop. `load` reads the config: now, and again on SIGHUP.
-pub fn watch(load: impl Fn() -> Result<Orders> + Send + Sync + 'static, show_progress: ShowProgress) -> Result<Board> {
+pub fn watch(
+    load: impl Fn() -> Result<WatchConfig> + Send + Sync + 'static,
+    show_progress: ShowProgress,
+) -> Result<Ending> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let watched = runtime.block_on(serve_and_supervise(Arc::new(load), show_progress));
+    let ending = runtime.block_on(serve_and_supervise(Arc::new(load), show_progress));
     runtime.shutdown_background();
-    watched
+    ending
 }
 
-/// The main loop. It never reads a checkpoint, so it can always answer a scrape, a signal and the watchdog.
-async fn serve_and_supervise(
-    load: Arc<dyn Fn() -> Result<Orders> + Send + Sync>,
-    show_progress: ShowProgress,
-) -> Result<Board> {
-    let [mut hangup, mut terminate, mut interrupt] =
-        [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-    let orders = load()?;
-    let fixed = |orders: &Orders| (orders.state.clone(), orders.listen.clone(), orders.allow_hosts.clone());
-    let at_start = fixed(&orders);
-    let (state, listen, allow_hosts) = at_start.clone();
-    let (store, listener) = (Store::own(&state)?, serve::bind(&listen)?);
+fn watched(board: &Board) -> Vec<RunId> {
+    board.entries().iter().map(|entry| entry.run.summary.id).collect()
+}
+
+/// A daemon whose driver is running.
+struct Started {
+    config: WatchConfig,
+    listener: std::net::TcpListener,
+    bell: mpsc::Sender<Message>,
+    health: Arc<Mutex<Health>>,
+    ended: tokio::sync::oneshot::Receiver<Result<()>>,
+}
+
+fn start(load: &Load, board: Board, show_progress: ShowProgress) -> Result<Started> {
+    let (bell, messages) = mpsc::channel();
+    let entries = Entries::new(load()?, Mode::Watch, &bell)?;
+    let config = entries.config.clone();
+    let (store, listener) = (Store::own(&config.state)?, serve::bind(&config.listen)?);
+    let path = store.path.clone();
+    let driver = Driver::new(store, entries, Mode::Watch, board, bell.clone(), show_progress)?;
     tracing::info!(
         "serving the page at http://{0}/ and metrics at http://{0}/metrics; results are in {1}",
         listener.local_addr()?,
-        store.path.display()
+        path.display()
     );
+    let (health, (report_end, ended)) = (driver.health.clone(), tokio::sync::oneshot::channel());
+    std::thread::spawn(move || report_end.send(driver.run(&messages)));
+    let deadline = Instant::now() + READY_WAIT;
+    while !health.lock().expect("no holder panics").is_ready && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(Started { config, listener, bell, health, ended })
+}
 
-    let (board, (sender, messages)) = (Board::default(), mpsc::channel());
-    let scheduler = Scheduler::new(store, board.clone(), orders, false, sender.clone(), show_progress)?;
-    let (report_end, mut ended) = tokio::sync::oneshot::channel();
-    std::thread::spawn(move || report_end.send(scheduler.run(&messages)));
-    let mut server = std::pin::pin!(serve::serve(listener, Site { board: board.clone(), state, allow_hosts }));
+/// The main loop. It reads no disk, so it can always answer a scrape and a signal.
+async fn serve_and_supervise(load: Load, show_progress: ShowProgress) -> Result<Ending> {
+    let [mut hangup, mut terminate, mut interrupt] =
+        [signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let board = Board::default();
+    let starting = tokio::task::spawn_blocking({
+        let (load, board) = (load.clone(), board.clone());
+        move || start(&load, board, show_progress)
+    });
+    let Started { config, listener, bell, health, mut ended } = tokio::select! {
+        _ = terminate.recv() => return Ok(Ending::default()),
+        _ = interrupt.recv() => return Ok(Ending::default()),
+        started = starting => started??,
+    };
+    let site = Site {
+        board: board.clone(),
+        state: config.state.clone(),
+        allow_hosts: config.allow_hosts.clone(),
+        unwatched: Default::default(),
+    };
+    let mut server = std::pin::pin!(serve::serve(listener, site));
 
     // Outside systemd there is no socket, and these calls do nothing.
     let _ = sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&status_line(&board))]);
@@ -87,36 +155,61 @@ async fn serve_and_supervise(
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
-            served = &mut server => return served.map(|()| board),
-            outcome = &mut ended => return outcome.context("the scheduler stopped")?.map(|()| board),
-            _ = beat.tick() => drop(sd_notify::notify(&[NotifyState::Watchdog, NotifyState::Status(&status_line(&board))])),
+            served = &mut server => break served?,
+            outcome = &mut ended => break outcome.context("the driver stopped")??,
+            _ = beat.tick() => report_to_systemd(&board, &health),
             _ = hangup.recv() => {
-                let (load, sender, at_start) = (load.clone(), sender.clone(), at_start.clone());
-                std::thread::spawn(move || match load() {
-                    Ok(orders) => {
-                        let restart = if fixed(&orders) == at_start { "" } else { "; a new listen, allow_hosts or state takes a restart" };
-                        tracing::info!("reloaded the config{restart}");
-                        let _ = sender.send(Message::Reload(orders));
-                    }
-                    Err(error) => tracing::error!("{error:#}; keeping the config as it was"),
-                });
+                let (load, bell, at_start) = (load.clone(), bell.clone(), config.clone());
+                std::thread::spawn(move || reload(&load, &bell, &at_start));
             }
         }
     }
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    let _ = sender.send(Message::Stop);
-    let _ = tokio::time::timeout(STOP_WAIT, ended).await;
-    Ok(board)
+    if bell.send(Message::Stop).is_ok() {
+        let _ = tokio::time::timeout(STOP_WAIT, ended).await;
+    }
+    Ok(Ending { state: Some(config.state), runs: watched(&board) })
+}
+
+fn reload(load: &Load, bell: &mpsc::Sender<Message>, at_start: &WatchConfig) {
+    match load().and_then(|config| Entries::new(config, Mode::Watch, bell)) {
+        Ok(entries) => {
+            let fixed =
+                |config: &WatchConfig| (config.state.clone(), config.listen.clone(), config.allow_hosts.clone());
+            let is_whole = fixed(&entries.config) == fixed(at_start);
+            tracing::info!(
+                "reloaded the config{}",
+                if is_whole { "" } else { "; a new listen, allow_hosts or state takes a restart" }
+            );
+            let _ = bell.send(Message::Reload(entries.into()));
+        }
+        Err(error) => tracing::error!("{error:#}; keeping the config as it was"),
+    }
+}
+
+/// The watchdog is fed while any run can go on. A restart for one that is stuck would only interrupt the others.
+fn report_to_systemd(board: &Board, health: &Mutex<Health>) {
+    let runs = board.entries();
+    let are_all_stuck = !runs.is_empty() && runs.iter().all(|entry| entry.run.summary.stuck.is_some());
+    let is_turning = health.lock().expect("no holder panics").turned_at.elapsed() < LONGEST_TURN;
+    let status = if is_turning { status_line(board) } else { "stuck: the database is not answering".into() };
+    let _ = match is_turning && !are_all_stuck {
+        true => sd_notify::notify(&[NotifyState::Watchdog, NotifyState::Status(&status)]),
+        false => sd_notify::notify(&[NotifyState::Status(&status)]),
+    };
 }
 
 fn status_line(board: &Board) -> String {
-    let runs = board.watched();
+    let mut runs = board.entries();
+    runs.sort_by_key(|entry| entry.run.summary.stuck.is_none());
     let each = runs.iter().take(5).map(|entry| {
-        let (summary, step) = (
-            &entry.run.summary,
-            entry.run.latest().map_or(String::new(), |latest| format!(" at step {}", latest.step)),
-        );
-        format!("{}: {}{step}", printable(&summary.name), summary.verdict.name())
+        let summary = &entry.run.summary;
+        let standing = match (&summary.stuck, entry.run.latest()) {
+            (Some(what), _) => format!("stuck, since {what}"),
+            (None, Some(latest)) => format!("{} at step {}", summary.verdict.name(), latest.step),
+            (None, None) => summary.verdict.name().to_owned(),
+        };
+        printable(&format!("{}: {standing}", summary.name))
     });
     let backlog: usize = runs.iter().map(|entry| entry.run.summary.backlog).sum();
     each.chain([format!("{} runs, {backlog} checkpoints waiting", runs.len())]).collect::<Vec<_>>().join("; ")

@@ -1,7 +1,10 @@
 //! A worker process, from its start to the reason it ended.
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -49,7 +52,7 @@ impl Worker {
             None => Command::new("/proc/self/exe"),
             Some((program, arguments)) => {
                 let mut command = Command::new(program);
-                command.args(arguments).arg(std::env::current_exe()?);
+                command.args(arguments).arg(own_path()?);
                 command
             }
         };
@@ -151,6 +154,13 @@ impl Drop for Worker {
     }
 }
 
+/// The path of this program. Once an upgrade has replaced the file, the kernel puts a remark after it.
+fn own_path() -> Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    let replaced = path.as_os_str().as_bytes().strip_suffix(b" (deleted)");
+    Ok(replaced.map_or(path.clone(), |path| OsStr::from_bytes(path).into()))
+}
+
 fn last_line(errors: impl Read) -> String {
     let (mut errors, mut last) = (BufReader::new(errors), String::new());
     loop {
@@ -167,15 +177,11 @@ fn last_line(errors: impl Read) -> String {
 /// For a worker that ended without saying why.
 fn death(status: Option<ExitStatus>, last_words: String) -> Fault {
     if last_words.starts_with(ALLOCATION_FAILED) {
-        return Fault::new(
-            Cause::Oom,
-            format!(
-                "{last_words}; a config, tokenizer, chat template or data row asks for too much, or the model needs a lower --memory-limit"
-            ),
-        );
+        return Fault::new(Cause::Oom, last_words).advise("a config, tokenizer, chat template or data row asks for too much, or the model needs a lower --memory-limit");
     }
     if status.and_then(|status| status.signal()) == Some(libc::SIGKILL) {
-        return Fault::new(Cause::Oom, "the worker was killed, most likely for memory; set a lower --memory-limit");
+        return Fault::new(Cause::Oom, "the worker was killed, most likely for memory")
+            .advise("set a lower --memory-limit");
     }
     let status = status.map_or("unknown status".into(), |status| status.to_string());
     with_words(Fault::new(Cause::Other, format!("the worker ended early ({status})")), last_words)
@@ -183,11 +189,6 @@ fn death(status: Option<ExitStatus>, last_words: String) -> Fault {
 
 fn with_words(fault: Fault, last_words: String) -> Fault {
     if last_words.is_empty() { fault } else { Fault::new(fault.cause, format!("{fault}: {last_words}")) }
-}
-
-/// Whether the CPU should be tried next: the GPU was our choice, and the trouble was the GPU's.
-pub fn falls_back(device: DeviceChoice, fault: &Fault) -> bool {
-    device == DeviceChoice::Auto && matches!(fault.cause, Cause::Gpu | Cause::GpuOom)
 }
 
 /// Runs a job to its end, for a one-off command. After a fall-back to the CPU, `take` sees the events afresh.
@@ -199,7 +200,7 @@ pub fn run_job(mut job: Job, take: &mut dyn FnMut(Event) -> Result<()>) -> Resul
             match report {
                 Report::Event(event) => take(*event)?,
                 Report::Ended(None) => return Ok(()),
-                Report::Ended(Some(fault)) if falls_back(job.settings.device, &fault) => {
+                Report::Ended(Some(fault)) if job.settings.device.falls_back(&fault) => {
                     tracing::warn!("{fault}; trying the CPU after {:.1} s", started.elapsed().as_secs_f64());
                     job.settings.device = DeviceChoice::Cpu;
                 }

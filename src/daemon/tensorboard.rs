@@ -9,9 +9,10 @@ use anyhow::Result;
 
 use crate::escape::printable;
 use crate::files;
+use crate::history::CheckpointState;
 use crate::record::{digest, now};
 use crate::status::{Checkpoint, Run, sheet};
-use crate::store::{Progress, PromptRow, Store};
+use crate::store::{PromptRow, Store};
 
 /// The file being added to, and a digest of each checkpoint in it.
 #[derive(Default)]
@@ -20,12 +21,30 @@ pub struct EventFile {
     written: Vec<String>,
 }
 
+/// Where a run's events go.
+pub fn events_folder(state: &Path, run: &str) -> PathBuf {
+    state.join("tensorboard").join(crate::control::as_path(run))
+}
+
+/// Removes our files, and the folder if that leaves it empty.
+pub fn remove_events(folder: &Path) {
+    for path in files::children(folder).iter().filter(|path| files::name(path).ends_with(".stepwatch")) {
+        let _ = fs::remove_file(path);
+    }
+    let _ = fs::remove_dir(folder);
+}
+
 impl EventFile {
     /// TensorBoard takes a step that goes down for a restart, and drops what came after it. So checkpoints are added
     /// in order, and if an earlier one has changed, a new file replaces the old.
-    pub fn sync(&mut self, folder: &Path, run: &Run, store: &Store) -> Result<()> {
+    pub fn sync(&mut self, run: &Run, store: &Store) -> Result<()> {
+        let folder = &events_folder(&store.state, &run.summary.name);
+        // The run has been renamed. Its file is gone already if another has taken its name.
+        if !self.path.starts_with(folder) && fs::remove_file(&self.path).is_ok() {
+            let _ = fs::remove_dir(files::parent(&self.path));
+        }
         let scored: Vec<_> =
-            run.checkpoints.iter().filter(|checkpoint| checkpoint.state == Progress::Evaluated).collect();
+            run.checkpoints.iter().filter(|checkpoint| checkpoint.state == CheckpointState::Evaluated).collect();
         let prompts = store.prompts(run.summary.id)?;
         let wanted: Vec<_> = scored
             .iter()

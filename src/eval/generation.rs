@@ -127,7 +127,7 @@ pub fn is_chat_tuned(job: &Job, tokenizer: &Tokenizer) -> bool {
     let ends_texts = |id: u32| {
         ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>"].iter().any(|token| tokenizer.id(token) == Some(id))
     };
-    job.chat_tuned
+    job.model.chat_tuned
         || job.settings.val.iter().map(|(_, path)| path).take(1).chain(&job.settings.train).any(holds_chat)
         || chat.end_of_turn(tokenizer).is_some_and(|id| tokenizer.stops.contains(&id) && !ends_texts(id))
 }

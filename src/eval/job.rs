@@ -5,14 +5,14 @@ use anyhow::{Context, Result};
 use super::loading::{self, Sizes};
 use super::scorer::Scorer;
 use super::worker::{emit, progress};
-use super::{Builtin, Detail, Limits, Predictor, Subject, generation, loss, resources, tasks, texts};
+use super::{Builtin, Detail, Limits, Predictor, Subject, generation, loss, resources, stall, tasks, texts};
 use crate::config::{DeviceChoice, Precision};
 use crate::family::Spec;
 use crate::fault::refuse;
-use crate::job::{Event, Job, Purpose, Setup};
-use crate::layout::Stamp;
+use crate::job::{Begun, Event, Job, Purpose, Setup, Weights, Work};
+use crate::layout::Stamped;
 use crate::model::estimate::Workload;
-use crate::record::{BF16, TaskResult};
+use crate::record::{AnyPath, BF16, SampleKey, Stamp, TaskResult};
 use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
 use crate::weights;
@@ -25,11 +25,11 @@ const READING_BYTES: u64 = 1 << 30;
 const BYTES_PER_SAMPLE_BYTE: u64 = 64;
 
 pub fn unchanged(job: &Job) -> Result<()> {
-    if Stamp::of_checkpoint(&job.checkpoint).digest != job.stamp {
+    if Stamped::checkpoint(&job.model.path).stamp != job.model.stamp {
         refuse!(
             Changed,
             "{} changed while it was being read",
-            job.checkpoint.display(),
+            job.model.path.display(),
             advice = "try again once the save has ended"
         );
     }
@@ -38,21 +38,24 @@ pub fn unchanged(job: &Job) -> Result<()> {
 
 pub fn run(job: &Job, threads: usize) -> Result<()> {
     let settings = &job.settings;
-    let subject = Subject::open(&job.checkpoint, &job.origin, settings, job.base_only)?;
-    if let Purpose::Watch { content: recorded, .. } = &job.purpose {
-        let content = weights::content_hash(&subject.own_tensors()?)?;
+    let subject = Subject::open(&job.model.path, &job.model.origin, settings, job.model.part)?;
+    let (path, base) = subject.paths();
+    if let Purpose::Watch { content: recorded, .. } = job.purpose {
+        let tensors = subject.own_tensors()?;
+        let (fingerprint, content) = (weights::fingerprint(&tensors)?, weights::content_hash(&tensors)?);
         unchanged(job)?;
-        emit(Event::Content(content.clone()));
-        let is_empty = job.splits.is_empty() && job.sheet.is_none() && job.tasks.is_empty();
-        if recorded.as_ref().is_some_and(|recorded| *recorded != content || is_empty) {
+        emit(Event::Weights(Weights { path: AnyPath(std::path::absolute(path)?), fingerprint, content }));
+        if recorded.is_some_and(|recorded| recorded != content || job.work.is_empty()) {
             return Ok(());
         }
     }
 
-    let (path, base) = subject.paths();
+    if settings.scorer.is_some() {
+        stall::expect_waits();
+    }
     let scorer = settings.scorer.as_ref().map(|command| Scorer::start(command, path, base)).transpose()?;
     let cap = resources::MemoryCap::new(
-        READING_BYTES + BYTES_PER_SAMPLE_BYTE * job.splits.iter().map(|(split, _)| split.size.at_most()).sum::<u64>(),
+        READING_BYTES + BYTES_PER_SAMPLE_BYTE * job.losses().map(|(split, _)| split.size.at_most()).sum::<u64>(),
     );
     let spec = scorer.is_none().then(|| subject.spec()).transpose()?;
     let tokenizer = subject.tokenizer(settings)?;
@@ -72,7 +75,7 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
             advice = "lower --context"
         );
     }
-    let work = Work::new(job, &subject, &tokenizer, limits, most, context)?;
+    let work = Prepared::new(job, &subject, &tokenizer, limits, most, context)?;
     drop(cap);
 
     let sizes = work.sizes();
@@ -81,10 +84,15 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
         context,
         threads,
         notes: subject.notes.clone(),
+        source_stamps: source_stamps(job),
         chance_loss: (limits.vocabulary as f64).ln(),
         tokens: work.splits.iter().map(|split| (split.name().to_owned(), split.tokens())).collect(),
         prompts: sizes.generated.len(),
-        tasks: work.tasks.iter().map(|(task, _)| (task.order.name.clone(), task.count(), task.order.shots)).collect(),
+        tasks: work
+            .tasks
+            .iter()
+            .map(|ReadyTask { task, .. }| (task.order.name.clone(), task.count(), task.order.shots))
+            .collect(),
         ..Setup::default()
     };
     let mut model: Box<dyn Predictor> = match (spec, scorer) {
@@ -95,7 +103,7 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
         (None, scorer) => {
             [setup.model, setup.device, setup.precision, setup.device_reason] =
                 ["the scorer's", "scorer", "unknown", "it is configured"].map(String::from);
-            emit(Event::Ready(setup.clone()));
+            emit(Event::Ready(setup.clone().into()));
             let mut scorer = scorer.context("there is neither a model nor a scorer")?;
             scorer.tokens = tokenizer.size();
             Box::new(scorer)
@@ -105,20 +113,31 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
     if job.purpose == Purpose::Check { Ok(()) } else { work.run(&mut *model, &setup) }
 }
 
+/// So that the daemon can say when a file has been edited since its sample was frozen.
+fn source_stamps(job: &Job) -> Vec<(SampleKey, Stamp)> {
+    let frozen = job.losses().filter(|(_, sample)| sample.is_some());
+    frozen.filter_map(|(split, _)| Some((split.sample_key, Corpus::open(&split.path, None, 0).ok()?.stamp()))).collect()
+}
+
+struct ReadyTask<'a> {
+    task: tasks::Prepared<'a>,
+    demand: (usize, usize),
+    begun: Option<&'a Begun>,
+}
+
 /// All that a job asks for, ready for the model.
-struct Work<'a> {
+struct Prepared<'a> {
     job: &'a Job,
     tokenizer: &'a Tokenizer,
     splits: Vec<loss::Prepared>,
     sheet: Option<generation::Prepared>,
-    /// Each with its demand.
-    tasks: Vec<(tasks::Prepared<'a>, (usize, usize))>,
+    tasks: Vec<ReadyTask<'a>>,
     /// Beside a trainer, a task that cannot be run does not hold up the others.
     task_fault: Option<anyhow::Error>,
     texts: Option<texts::Scoring<'a>>,
 }
 
-impl<'a> Work<'a> {
+impl<'a> Prepared<'a> {
     /// `most` is the length beyond which the model cannot run at all.
     fn new(
         job: &'a Job,
@@ -131,34 +150,36 @@ impl<'a> Work<'a> {
         let (settings, within) = (&job.settings, |positions| Limits { positions, ..limits });
         let samples = loss::samples(job, tokenizer, &emit, &mut progress("sampling"))?;
         let mut splits = Vec::new();
-        for ((split, _), sample) in job.splits.iter().zip(&samples) {
+        for ((split, _), sample) in job.losses().zip(&samples) {
             let prepared = loss::Prepared::new(split, sample, tokenizer, settings, context, subject.base_name())?;
             limits.admit_windows(&prepared.windows, tokenizer)?;
             splits.push(prepared);
         }
-        let sheet = job.sheet.as_ref().map(|sheet| {
-            // Rotary positions go on past the trained length, as they do in transformers.
-            let limits = within(most.unwrap_or(limits.positions.max(DEFAULT_CONTEXT)));
-            generation::Prepared::new(
-                sheet,
-                generation::is_chat_tuned(job, tokenizer),
-                tokenizer,
-                settings.decoding,
-                limits,
-            )
-        });
-        let texts =
-            job.texts.as_ref().map(|texts| texts::Scoring { texts, settings, tokenizer, limits: within(context) });
-        let mut work = Self { job, tokenizer, splits, sheet, tasks: Vec::new(), task_fault: None, texts };
-        for order in &job.tasks {
-            let limits = within(settings.context.unwrap_or(limits.positions));
-            let prepared = tasks::Prepared::new(order, tokenizer, limits, most);
-            match prepared.and_then(|task| task.demand().map(|demand| (task, demand))) {
-                Ok(task) => work.tasks.push(task),
-                Err(error) => put_off(job, error, &mut work.task_fault)?,
+        let mut ready = Self { job, tokenizer, splits, sheet: None, tasks: Vec::new(), task_fault: None, texts: None };
+        for work in &job.work {
+            match work {
+                Work::Loss { .. } => {}
+                Work::Sheet(sheet) => {
+                    // Rotary positions go on past the trained length, as they do in transformers.
+                    let limits = within(most.unwrap_or(limits.positions.max(DEFAULT_CONTEXT)));
+                    let is_chat_tuned = generation::is_chat_tuned(job, tokenizer);
+                    ready.sheet =
+                        Some(generation::Prepared::new(sheet, is_chat_tuned, tokenizer, settings.decoding, limits));
+                }
+                Work::Task { order, begun } => {
+                    let limits = within(settings.context.unwrap_or(limits.positions));
+                    let task = tasks::Prepared::new(order, tokenizer, limits, most);
+                    match task.and_then(|task| Ok(ReadyTask { demand: task.demand()?, task, begun: begun.as_ref() })) {
+                        Ok(task) => ready.tasks.push(task),
+                        Err(error) => put_off(job, error, &mut ready.task_fault)?,
+                    }
+                }
+                Work::Texts(texts) => {
+                    ready.texts = Some(texts::Scoring { texts, settings, tokenizer, limits: within(context) });
+                }
             }
         }
-        Ok(work)
+        Ok(ready)
     }
 
     fn sizes(&self) -> Sizes {
@@ -167,7 +188,7 @@ impl<'a> Work<'a> {
         let generated: Vec<_> = requests.map(|request| request.input.len() + steps).collect();
         let windows = self.splits.iter().flat_map(|split| &split.windows).map(|window| window.input.len()).collect();
         let texts = self.texts.iter().map(|texts| (texts.limits.positions, 0));
-        let others = self.tasks.iter().map(|(_, demand)| *demand).chain(texts).collect();
+        let others = self.tasks.iter().map(|task| task.demand).chain(texts).collect();
         Sizes { work: Workload { windows, prompts: generated.len(), steps }, generated, others }
     }
 
@@ -201,11 +222,11 @@ impl<'a> Work<'a> {
                 sheet.run(model, tokenizer, settings.decoding, train.as_ref(), &mut progress("generating"))?;
             report(Event::Generations(written))?;
         }
-        for (task, _) in self.tasks {
-            match task.run(model, job.begun.as_ref(), &report, &mut progress(&task.order.name)) {
+        for ReadyTask { task, begun, .. } in self.tasks {
+            match task.run(model, begun, &report, &mut progress(&task.order.name)) {
                 Ok(result) => {
                     let settings = format!("{}, {}", result.settings, setup.precision);
-                    report(Event::Task(TaskResult { settings, ..result }))?;
+                    report(Event::Task(TaskResult { settings, ..result }.into()))?;
                 }
                 Err(error) => put_off(job, error, &mut self.task_fault)?,
             }

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::resources;
 use super::worker::{emit, fail};
+use super::{resources, stall};
 use crate::config::DeviceChoice;
 use crate::family::Spec;
 use crate::fault::{Cause, Fault};
@@ -34,6 +34,9 @@ pub fn load(job: &Job, spec: Spec, sizes: &Sizes, setup: &mut Setup) -> Result<O
     }
     let mut chosen = device::choose(job.settings.device, beside_trainer, slot)?;
     emit(Event::Touching(chosen.adapter.clone()));
+    if chosen.adapter.is_some() {
+        stall::expect_waits();
+    }
 
     // Beside a trainer, half of what is free is left for it to grow into.
     let free = chosen.free_bytes.unwrap_or_else(resources::free_memory);
@@ -52,7 +55,7 @@ pub fn load(job: &Job, spec: Spec, sizes: &Sizes, setup: &mut Setup) -> Result<O
         budget: job.settings.memory_limit.map_or(own_budget, |limit| limit.0),
     };
     let plan =
-        Plan::new(&spec, chosen.adapter.is_none(), demand).with_context(|| job.checkpoint.display().to_string())?;
+        Plan::new(&spec, chosen.adapter.is_none(), demand).with_context(|| job.model.path.display().to_string())?;
     setup.model = format!("{}, {} parameters in {} layers", spec.family, count(spec.parameters()), spec.layers.len());
     setup.device = if chosen.adapter.is_some() { "gpu" } else { "cpu" }.into();
     (setup.adapter, setup.device_reason, setup.precision) =
@@ -61,7 +64,7 @@ pub fn load(job: &Job, spec: Spec, sizes: &Sizes, setup: &mut Setup) -> Result<O
     if job.purpose == Purpose::Check {
         setup.estimated_seconds = Some(estimate::seconds(&spec, &chosen.engine, work, plan.streamed)?);
     }
-    emit(Event::Ready(setup.clone()));
+    emit(Event::Ready(setup.clone().into()));
     if job.purpose == Purpose::Check {
         return Ok(None);
     }

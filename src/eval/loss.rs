@@ -9,7 +9,7 @@ use crate::config::{Settings, Split};
 use crate::fault::refuse;
 use crate::job::{Event, Job};
 use crate::model::Prediction;
-use crate::record::{Sample, Scored, TRAIN, Unit, digest};
+use crate::record::{Protocol, Sample, Scored, TRAIN, Unit, digest};
 use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
 use crate::text::sample::{self, PIECE_BYTES, content_hash};
@@ -32,10 +32,10 @@ pub fn samples(job: &Job, tokenizer: &Tokenizer, emit: &dyn Fn(Event), progress:
         })
     };
     let mut fresh = Vec::new();
-    for (split, _) in job.splits.iter().filter(|(split, known)| known.is_none() && split.name != TRAIN) {
+    for (split, _) in job.losses().filter(|(split, known)| known.is_none() && split.name != TRAIN) {
         fresh.push((split, freeze(split, &mut |_| ())?));
     }
-    let train_is_new = job.splits.iter().any(|(split, known)| known.is_none() && split.name == TRAIN);
+    let train_is_new = job.losses().any(|(split, known)| known.is_none() && split.name == TRAIN);
     if let Some(train) = job.train.as_ref().filter(|_| train_is_new || !fresh.is_empty()) {
         let mut unmet: HashSet<_> = fresh.iter().flat_map(|(_, sample)| &sample.documents).map(content_hash).collect();
         let sample = freeze(train, &mut |hash| _ = unmet.remove(&hash))?;
@@ -46,13 +46,12 @@ pub fn samples(job: &Job, tokenizer: &Tokenizer, emit: &dyn Fn(Event), progress:
         fresh.extend(train_is_new.then_some((train, sample)));
     }
     for (split, sample) in &fresh {
-        emit(Event::Frozen { sample_key: split.sample_key.clone(), sample: sample.clone() });
+        emit(Event::Frozen { sample_key: split.sample_key, sample: sample.clone() });
     }
     let mut fresh_for =
         |name: &str| fresh.iter().position(|(split, _)| split.name == name).map(|at| fresh.remove(at).1);
-    job.splits
-        .iter()
-        .map(|(split, known)| known.clone().or_else(|| fresh_for(&split.name)).context("a split has no sample"))
+    job.losses()
+        .map(|(split, known)| known.cloned().or_else(|| fresh_for(&split.name)).context("a split has no sample"))
         .collect()
 }
 
@@ -110,7 +109,7 @@ impl Prepared {
             );
         }
         let text_hash = digest(&(&sample.documents, settings.turns));
-        let protocol = digest(&(SCORING_VERSION, &text_hash, &windows, also));
+        let protocol = Protocol::of(&(SCORING_VERSION, &text_hash, &windows, also));
         Ok(Self {
             windows,
             unit_of,

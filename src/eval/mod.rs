@@ -9,6 +9,7 @@ mod packing;
 mod precision;
 mod resources;
 mod scorer;
+mod stall;
 mod subject;
 mod tasks;
 mod texts;

@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::config::Settings;
 use crate::family::{self, Lora, Source, Spec};
 use crate::fault::fault;
+use crate::job::ModelPart;
 use crate::layout::{Checkpoint, Format};
 use crate::text::Tokenizer;
 use crate::weights::{self, Tensors};
@@ -17,15 +18,14 @@ pub struct Subject {
     pub checkpoint: Checkpoint,
     /// The model that an adapter applies to.
     base: Option<Checkpoint>,
-    /// Whether to leave the adapter out.
-    base_only: bool,
+    part: ModelPart,
     pub config: Value,
     pub notes: Vec<String>,
 }
 
 impl Subject {
     /// `origin` is where the trainer saved it, if `path` is a copy.
-    pub fn open(path: &Path, origin: &Path, settings: &Settings, base_only: bool) -> Result<Self> {
+    pub fn open(path: &Path, origin: &Path, settings: &Settings, part: ModelPart) -> Result<Self> {
         let checkpoint = Checkpoint::inspect(path)?;
         let mut notes = Vec::new();
         let base = (checkpoint.format == Format::Peft)
@@ -43,18 +43,18 @@ impl Subject {
                 None => config = given,
             }
         }
-        Ok(Self { checkpoint, base, base_only, config, notes })
+        Ok(Self { checkpoint, base, part, config, notes })
     }
 
     /// The tensors that make this checkpoint what it is.
     pub fn own_tensors(&self) -> Result<Tensors> {
-        weights::open(self.base.as_ref().filter(|_| self.base_only).unwrap_or(&self.checkpoint))
+        weights::open(self.base.as_ref().filter(|_| self.part == ModelPart::Base).unwrap_or(&self.checkpoint))
     }
 
     /// What a user's scorer is given to load.
     pub fn paths(&self) -> (&Path, Option<&Path>) {
         match &self.base {
-            Some(base) if self.base_only => (&base.path, None),
+            Some(base) if self.part == ModelPart::Base => (&base.path, None),
             base => (&self.checkpoint.path, base.as_ref().map(|base| &*base.path)),
         }
     }
@@ -66,8 +66,12 @@ impl Subject {
 
     pub fn spec(&self) -> Result<Spec> {
         let model = self.base.as_ref().unwrap_or(&self.checkpoint);
-        let adapter =
-            self.base.as_ref().filter(|_| !self.base_only).map(|_| weights::open(&self.checkpoint)).transpose()?;
+        let adapter = self
+            .base
+            .as_ref()
+            .filter(|_| self.part == ModelPart::Whole)
+            .map(|_| weights::open(&self.checkpoint))
+            .transpose()?;
         let tensors = weights::open(model)?;
         let build = || {
             let lora = adapter.map(|tensors| Lora::new(self.checkpoint.config.clone(), tensors)).transpose()?;

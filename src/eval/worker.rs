@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::job::{run, unchanged};
-use super::resources;
+use super::{resources, stall};
 use crate::fault::{Cause, Fault};
-use crate::job::{Event, Job, Purpose};
+use crate::job::{Event, FORMAT, Job, Purpose};
 
 pub(super) fn emit(event: Event) {
     let mut line = serde_json::to_vec(&event).expect("plain data serialises");
@@ -45,13 +45,28 @@ pub(super) fn progress(stage: &str) -> impl FnMut(u64, u64) {
     }
 }
 
+fn read_job(line: &str) -> Result<Job> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        #[serde(default)]
+        format: u32,
+    }
+    let context = "the worker was given no job; it is started by other commands";
+    if serde_json::from_str::<Versioned>(line).context(context)?.format != FORMAT {
+        let fault =
+            Fault::new(Cause::Other, "stepwatch has been replaced by a version that cannot work for this daemon");
+        fail(fault.advise("restart the daemon"));
+    }
+    serde_json::from_str(line).context(context)
+}
+
 pub fn main() -> Result<()> {
     let mut line = String::new();
     std::io::stdin().read_line(&mut line)?;
-    let job: Job =
-        serde_json::from_str(&line).context("the worker was given no job; it is started by other commands")?;
+    let job = read_job(&line)?;
     let threads = match job.purpose {
         Purpose::Watch { sharing, .. } => {
+            stall::watch();
             crate::priority::lower_process();
             job.settings
                 .threads

@@ -71,7 +71,10 @@ pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
         let state = read_trainer_state(&dir.join(STATE))?;
         found.step = state.step.or(found.step);
         found.facts.last_step = state.last_step;
+        found.facts.save_steps = state.save_steps;
         found.logged = state.logged;
+        found.log_file = Some(dir.join(STATE));
+        found.spared_step = state.best_step;
     }
     // These only refine defaults, so a file that cannot be read is as good as none.
     if let Ok(archive) = Archive::open(&dir.join(ARGUMENTS)) {
@@ -188,6 +191,8 @@ fn is_unfilled(file: &std::fs::File, listed: &safetensors::tensor::Metadata, dat
 pub struct TrainerState {
     pub step: Option<u64>,
     pub last_step: Option<u64>,
+    pub save_steps: Option<u64>,
+    pub best_step: Option<u64>,
     pub logged: Vec<Logged>,
 }
 
@@ -196,6 +201,9 @@ pub fn read_trainer_state(path: &Path) -> Result<TrainerState> {
     struct Written {
         global_step: Option<u64>,
         max_steps: Option<i64>,
+        /// It may be a share of the run.
+        save_steps: Option<f64>,
+        best_model_checkpoint: Option<PathBuf>,
         #[serde(default)]
         log_history: Vec<Map<String, Value>>,
     }
@@ -215,6 +223,8 @@ pub fn read_trainer_state(path: &Path) -> Result<TrainerState> {
     Ok(TrainerState {
         step: written.global_step,
         last_step: written.max_steps.filter(|&steps| steps > 0).map(|steps| steps as u64),
+        save_steps: written.save_steps.filter(|&steps| steps >= 1.0).map(|steps| steps as u64),
+        best_step: written.best_model_checkpoint.and_then(|path| super::labelled_step(&files::name(&path))),
         logged: logged.collect(),
     })
 }

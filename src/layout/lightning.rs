@@ -9,6 +9,12 @@ pub(super) fn inspect(archive: &Archive) -> Checkpoint {
     let mut found = Checkpoint::new(&archive.path, Format::Lightning, vec![archive.path.clone()]);
     found.step = root.get("global_step").and_then(Value::count).or(found.step);
     found.config = root.get("hyper_parameters").and_then(pickled_config).unwrap_or_default();
+    // Lightning does not record when it will stop, but a module or its schedule may.
+    let schedules = root.get("lr_schedulers").into_iter().flat_map(Value::items);
+    let planned = root.get("hyper_parameters").and_then(|settings| settings.get("max_steps")?.count());
+    let mut scheduled = schedules.filter(|schedule| schedule.get("last_epoch").and_then(Value::count) == found.step);
+    let scheduled = scheduled.find_map(|schedule| schedule.get("total_steps")?.count());
+    found.facts.last_step = planned.or(scheduled).filter(|&last| last > 0 && found.step <= Some(last));
 
     let callbacks = root.get("callbacks").into_iter().flat_map(Value::entries);
     let savers: Vec<_> =

@@ -71,13 +71,7 @@ fn in_order(written: Vec<Logged>) -> Vec<Logged> {
         {
             steps.split_off(&row.step);
         }
-        let known = steps.entry(row.step).or_insert(row);
-        *known = Logged {
-            step: row.step,
-            train_loss: known.train_loss.or(row.train_loss),
-            val_loss: known.val_loss.or(row.val_loss),
-            val_bpb: known.val_bpb.or(row.val_bpb),
-        };
+        steps.entry(row.step).or_insert(row).fill_from(&row);
     }
     steps.into_values().collect()
 }

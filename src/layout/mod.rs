@@ -15,14 +15,14 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 pub use hf::{is_tokenizer_file, safetensors_header};
-pub use listing::{Candidate, candidates, latest, runs_in};
+pub use listing::{Candidate, candidates, latest, numbered_candidate, runs_in, series};
 pub use log::read_log;
-pub use stamp::Stamp;
+pub use stamp::Stamped;
 
 use crate::fault::refuse;
 use crate::files;
 use crate::pickle::Archive;
-use crate::record::{Facts, Logged};
+use crate::record::{Facts, Logged, Start};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -64,6 +64,11 @@ pub struct Checkpoint {
     /// The sequence length used in training, where recorded.
     pub training_length: Option<usize>,
     pub logged: Vec<Logged>,
+    /// The file that `logged` is from, if the trainer saves its whole log with each checkpoint.
+    pub log_file: Option<PathBuf>,
+    pub start: Start,
+    /// The step that the trainer holds to be its best, and so spares in its rotation.
+    pub spared_step: Option<u64>,
     pub facts: Facts,
 }
 
@@ -79,6 +84,9 @@ impl Checkpoint {
             tokenizer_places: folder.ancestors().take(2).map(Path::to_owned).collect(),
             training_length: None,
             logged: Vec::new(),
+            log_file: None,
+            start: Start::Unknown,
+            spared_step: None,
             facts: Facts::default(),
         }
     }
@@ -111,7 +119,7 @@ impl Checkpoint {
         } else if root.get("pytorch-lightning_version").is_some() {
             Ok(lightning::inspect(&archive))
         } else if nanochat::wrote(&archive) {
-            nanochat::inspect(path)
+            nanochat::inspect(&archive)
         } else {
             let mut found = Self::new(path, Format::StateDict, vec![path.to_owned()]);
             let recorded = ["step", "global_step", "iter_num"].iter().find_map(|key| root.get(key)?.count());
@@ -124,20 +132,36 @@ impl Checkpoint {
     pub fn model_files(&self) -> Vec<PathBuf> {
         stamp::watched_files(&self.path)
     }
+
+    /// Whether this one of its files holds tensors.
+    pub fn is_weights(&self, file: &Path) -> bool {
+        self.weights.iter().any(|weights| weights == file)
+            || file.extension().is_some_and(|end| end == "distcp" || end == "safetensors")
+    }
+}
+
+/// The room that a numbered checkpoint takes, optimizer included.
+pub fn disk_bytes(path: &Path) -> u64 {
+    let parts = [files::canonical(path)].into_iter().chain(nanochat::optimizer_files(path));
+    parts.map(|part| files::bytes_under(&part)).fold(0, u64::saturating_add)
 }
 
 /// The number in a name such as `checkpoint-500`, `step_500.pt` or `epoch=1-step=500.ckpt`.
 fn step_in_name(path: &Path) -> Option<u64> {
     let name = files::name(path).to_lowercase();
     let mut numbers = name.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
-    let labelled = ["step", "iter", "checkpoint", "ckpt", "epoch"].iter().find_map(|label| {
-        let after = name.rsplit_once(label)?.1.trim_start_matches(['s', '-', '_', '=', ' ']);
-        after.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
-    });
     // `model_500.pt` and `500/` count steps; `gpt2` and `llama-3.2-1b` do not.
     let stem = name.split_once('.').filter(|_| !path.is_dir()).map_or(&*name, |(stem, _)| stem);
     let bare = || numbers.next().filter(|digits| stem.rsplit(['-', '_']).next() == Some(digits))?.parse().ok();
-    labelled.or_else(bare).filter(|&step| step <= MAX_STEP)
+    labelled_step(&name).or_else(bare).filter(|&step| step <= MAX_STEP)
+}
+
+/// The number after a word that says it counts training.
+fn labelled_step(name: &str) -> Option<u64> {
+    ["step", "iter", "checkpoint", "ckpt", "epoch"].iter().find_map(|label| {
+        let after = name.rsplit_once(label)?.1.trim_start_matches(['s', '-', '_', '=', ' ']);
+        after.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    })
 }
 
 /// Steps are stored as signed integers and drawn as floats.

@@ -9,7 +9,7 @@ use super::{Checkpoint, Format};
 use crate::fault::fault;
 use crate::files;
 use crate::pickle::Archive;
-use crate::record::{AnyPath, Logged};
+use crate::record::{AnyPath, Logged, Start, TrainerSettings};
 
 pub(super) const STAGES: [&str; 4] =
     ["base_checkpoints", "mid_checkpoints", "chatsft_checkpoints", "chatrl_checkpoints"];
@@ -29,7 +29,41 @@ pub(super) fn wrote(archive: &Archive) -> bool {
     meta_path(&archive.path).is_some() && names.any(|name| name.ends_with("attn.c_q.weight"))
 }
 
-pub(super) fn inspect(path: &Path) -> Result<Checkpoint> {
+/// Each rank writes one, after the model.
+pub(super) fn optimizer_files(model: &Path) -> Vec<PathBuf> {
+    let name = files::name(model);
+    let Some(digits) = name.strip_prefix("model_").and_then(|rest| rest.strip_suffix(".pt")) else { return Vec::new() };
+    let ranks = (0..).map(|rank| model.with_file_name(format!("optim_{digits}_rank{rank}.pt")));
+    ranks.take_while(|path| path.exists()).chain([model.with_file_name(format!("optim_{digits}.pt"))]).collect()
+}
+
+/// By default the number of steps is worked out from the model's size, and is not recorded.
+fn is_last_step(archive: &Archive, meta: &Value, step: u64) -> bool {
+    let settings = &meta["user_config"];
+    // Only the last save falls between the regular ones.
+    if settings["save_every"].as_u64().is_some_and(|every| every > 0 && !step.is_multiple_of(every)) {
+        return true;
+    }
+    let batch = meta["total_batch_size"].as_u64().or(settings["total_batch_size"].as_u64()).filter(|&batch| batch > 0);
+    let (Some(ratio), Some(batch)) = (settings["target_param_data_ratio"].as_f64(), batch) else { return false };
+    if settings["target_flops"].as_f64().is_some_and(|flops| flops > 0.0) {
+        return false;
+    }
+    let (mut all, mut matrices) = (0.0, 0.0);
+    for (name, tensor) in archive.pickle.root().entries() {
+        let (Some(name), Some(view)) = (name.str(), archive.view(tensor)) else { continue };
+        let parameters: f64 = view.shape.iter().map(|&size| size as f64).product();
+        all += parameters;
+        if name.contains("transformer.h.") || name.ends_with("lm_head.weight") {
+            matrices += parameters;
+        }
+    }
+    // Until 27 January 2026, all parameters counted.
+    [matrices, all].into_iter().any(|parameters| (ratio * parameters) as u64 / batch == step)
+}
+
+pub(super) fn inspect(archive: &Archive) -> Result<Checkpoint> {
+    let path = &*archive.path;
     let meta: Value = files::read_json(&meta_path(path).unwrap_or_default())
         .map_err(|error| fault!(Incomplete, "{error:#}", advice = "nanochat writes it after the model"))?;
     let mut found = Checkpoint::new(path, Format::Nanochat, vec![path.to_owned()]);
@@ -46,6 +80,17 @@ pub(super) fn inspect(path: &Path) -> Result<Checkpoint> {
         found.facts.hides_overfitting = Some("nanochat saves only at the end; pass --save-every".into());
         found.facts.last_step = found.step;
     }
+    let is_end_recorded = found.facts.last_step.is_some_and(|last| last > 0);
+    // Supervised tuning saves only at its end, which may come before `num_iterations`.
+    let saves_once = found.facts.chat_tuned && stage != STAGES[3];
+    if saves_once || !is_end_recorded && found.step.is_some_and(|step| is_last_step(archive, &meta, step)) {
+        found.facts.last_step = found.step;
+    }
+    found.start = match settings["resume_from_step"].as_i64() {
+        Some(0..) => Start::Resumed,
+        _ if settings.is_object() => Start::Fresh(TrainerSettings::of(settings)),
+        _ => Start::Unknown,
+    };
     if let Some(step) = found.step {
         let number = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok());
         let smoothed = number(&meta["loop_state"]["smooth_train_loss"]).filter(|_| step > 0);
@@ -74,8 +119,8 @@ pub(super) fn inspect(path: &Path) -> Result<Checkpoint> {
         let all = ["base_data_climbmix", "base_data"].map(shards).into_iter().find(|all| !all.is_empty());
         if let Some((val, train)) = all.as_deref().and_then(<[_]>::split_last).filter(|_| !found.facts.chat_tuned) {
             // The first shard is the one that every run has certainly trained on.
-            found.facts.own_train = train.first().cloned().map(AnyPath);
-            found.facts.own_val = Some(AnyPath(val.clone()));
+            found.facts.own_train = train.first().map(|path| AnyPath(files::canonical(path)));
+            found.facts.own_val = Some(AnyPath(files::canonical(val)));
         }
     }
     Ok(found)

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Checkpoint, Format};
 use crate::files;
 use crate::pickle::Archive;
-use crate::record::{AnyPath, Logged};
+use crate::record::{AnyPath, Logged, Start, TrainerSettings};
 
 pub(super) fn inspect(archive: &Archive) -> Result<Checkpoint> {
     let (path, root) = (&archive.path, archive.pickle.root());
@@ -16,6 +16,12 @@ pub(super) fn inspect(archive: &Archive) -> Result<Checkpoint> {
     found.config = root.get("model_args").map(|arguments| arguments.json()).unwrap_or_default();
     found.step = root.get("iter_num").and_then(|step| step.count());
     found.training_length = setting("block_size").and_then(|size| size.count()).map(|size| size as usize);
+
+    found.start = match setting("init_from").and_then(|from| from.str()) {
+        Some("resume") => Start::Resumed,
+        Some(_) => Start::Fresh(TrainerSettings::of(&root.get("config").map(|settings| settings.json()))),
+        None => Start::Unknown,
+    };
 
     // It saves only when it evaluates, so the last save may come before `max_iters`.
     let count = |key: &str| setting(key)?.count();

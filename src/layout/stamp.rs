@@ -1,4 +1,4 @@
-//! A cheap fingerprint that says when files need another look.
+//! A cheap sign that says when files need another look.
 
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -6,32 +6,37 @@ use std::path::{Path, PathBuf};
 
 use super::{dcp, hf, nanochat};
 use crate::files;
-use crate::record::digest;
+use crate::record::Stamp;
 
-/// Names, sizes, permissions and modification times. Inodes and change times are left out:
-/// a hard link or a remount alters them without altering the file.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Stamp {
-    pub digest: String,
-    /// Unix time of the last write.
+/// What the file system says of some files.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stamped {
+    /// Inodes and change times are left out: a hard link or a remount alters them without altering the file.
+    pub stamp: Stamp,
+    /// Unix time of the last write, which a copy may have been given by its original.
     pub modified: f64,
+    /// Unix time of the last change of any kind, which nothing can set.
+    pub changed: f64,
+    pub bytes: u64,
 }
 
-impl Stamp {
-    pub fn of_checkpoint(path: &Path) -> Self {
-        Self::of_files(&watched_files(path))
+impl Stamped {
+    pub fn checkpoint(path: &Path) -> Self {
+        Self::files(&watched_files(path))
     }
 
-    pub fn of_files(paths: &[PathBuf]) -> Self {
-        let seen: Vec<_> = paths
-            .iter()
-            .filter_map(|path| {
-                let about = path.metadata().ok()?;
-                let modified = about.mtime() as f64 + about.mtime_nsec() as f64 / 1e9;
-                Some((path.file_name()?.as_bytes(), about.len(), about.mode(), modified))
-            })
-            .collect();
-        Self { digest: digest(&seen), modified: seen.iter().map(|file| file.3).fold(0.0, f64::max) }
+    pub fn files(paths: &[PathBuf]) -> Self {
+        let mut stamped = Self { stamp: Stamp::default(), modified: 0.0, changed: 0.0, bytes: 0 };
+        let mut seen = Vec::new();
+        for path in paths {
+            let (Ok(about), Some(name)) = (path.metadata(), path.file_name()) else { continue };
+            let modified = about.mtime() as f64 + about.mtime_nsec() as f64 / 1e9;
+            stamped.modified = stamped.modified.max(modified);
+            stamped.changed = stamped.changed.max(about.ctime() as f64 + about.ctime_nsec() as f64 / 1e9);
+            stamped.bytes = stamped.bytes.saturating_add(about.len());
+            seen.push((name.as_bytes(), about.len(), about.mode(), modified));
+        }
+        Self { stamp: Stamp::of(&seen), ..stamped }
     }
 }
 

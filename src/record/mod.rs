@@ -1,5 +1,6 @@
 //! The results that workers produce and the store keeps.
 
+mod identity;
 mod task;
 
 use std::ops::{Deref, Range};
@@ -8,6 +9,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use identity::{
+    Architecture, ContentHash, Fingerprint, Protocol, Recipe, SampleKey, Series, Stamp, TrainerSettings, digest,
+};
 pub use task::{Baseline, Measure, Measures, Outcome, Question, TaskFigures, TaskResult};
 
 /// The name of the training split, which no validation set may take.
@@ -16,11 +20,11 @@ pub const TRAIN: &str = "train";
 /// The precision of a loss whose weights were multiplied in 16 bits.
 pub const BF16: &str = "bf16";
 
-/// A short, stable digest of any serialisable value.
-pub fn digest(value: &impl Serialize) -> String {
-    let bytes = serde_json::to_vec(value).expect("plain data serialises");
-    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&bytes))
-}
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RunId(pub i64);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CheckpointId(pub i64);
 
 /// Unix time in seconds.
 pub fn now() -> f64 {
@@ -119,7 +123,7 @@ impl Document {
 pub struct Sample {
     pub documents: Vec<Document>,
     /// Sizes and times of the source files when the sample was taken.
-    pub source_stamp: String,
+    pub source_stamp: Stamp,
     /// How many of these documents were also met in the training data, if that was read.
     pub in_training: Option<usize>,
 }
@@ -141,7 +145,7 @@ pub struct Unit {
 pub struct Scored {
     pub split: String,
     /// Equal for two results exactly when the same tokens were scored in the same windows.
-    pub protocol: String,
+    pub protocol: Protocol,
     /// Equal for two results exactly when the text was the same, whatever the tokenizer.
     pub text_hash: String,
     pub context: usize,
@@ -183,6 +187,18 @@ pub struct Logged {
 }
 
 impl Logged {
+    /// Takes the figures that it lacks from a later entry for the same step.
+    pub fn fill_from(&mut self, later: &Self) {
+        self.train_loss = self.train_loss.or(later.train_loss);
+        self.val_loss = self.val_loss.or(later.val_loss);
+        self.val_bpb = self.val_bpb.or(later.val_bpb);
+    }
+
+    /// The validation figure, in whichever unit the trainer logs it.
+    pub fn validation(&self) -> Option<f64> {
+        self.val_loss.or(self.val_bpb)
+    }
+
     /// What the rows since the previous checkpoint come to: the mean training loss and the latest validation figures.
     pub fn summary(step: u64, rows: &[Self]) -> Self {
         let (sum, count) =
@@ -203,6 +219,8 @@ impl Logged {
 pub struct Facts {
     /// The step at which the trainer means to stop.
     pub last_step: Option<u64>,
+    /// The steps between its saves, if it says.
+    pub save_steps: Option<u64>,
     /// How the trainer's way of saving hides overfitting, and the setting to change.
     pub hides_overfitting: Option<String>,
     pub own_train: Option<AnyPath>,
@@ -211,6 +229,21 @@ pub struct Facts {
     pub adapter: bool,
     /// Whether the trainer says that this stage tunes for chat.
     pub chat_tuned: bool,
+}
+
+/// How the trainer that saved a checkpoint had been started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    Unknown,
+    /// From scratch, with these settings.
+    Fresh(TrainerSettings),
+    Resumed,
+}
+
+impl Start {
+    pub fn settings(self) -> Option<TrainerSettings> {
+        if let Self::Fresh(settings) = self { Some(settings) } else { None }
+    }
 }
 
 /// One entry of a prompt sheet: `text` to continue, or `messages` to answer.

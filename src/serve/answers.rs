@@ -4,20 +4,22 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::record::Logged;
-use crate::status::{Entry, Run, compare, sheet};
+use crate::history::History;
+use crate::record::{CheckpointId, Logged};
+use crate::status::{Run, Summary, compare, sheet};
 use crate::store::{PromptRow, Store};
 
 /// The trainer's log is only drawn faintly, so more points than this would add nothing.
 const MAX_LOGGED: usize = 1500;
 
-pub fn runs<'a>(entries: impl Iterator<Item = &'a Entry>) -> Value {
-    let summary = |entry: &Entry| {
-        let mut summary = json!(entry.run.summary);
-        (summary["revision"], summary["watched"]) = (entry.revision.into(), entry.activity.is_some().into());
+/// Each with a number that changes whenever the run does.
+pub fn runs(summaries: impl Iterator<Item = (Summary, f64)>) -> Value {
+    let with_revision = |(summary, revision): (Summary, f64)| {
+        let mut summary = json!(summary);
+        summary["revision"] = revision.into();
         summary
     };
-    entries.map(summary).collect()
+    summaries.map(with_revision).collect()
 }
 
 #[derive(Serialize)]
@@ -29,15 +31,15 @@ pub struct Detail<'a> {
     logged: Vec<Logged>,
 }
 
-pub fn run<'a>(store: &Store, entry: &'a Entry) -> Result<Detail<'a>> {
-    let (id, log) = (entry.run.summary.id, store.trainer_log(entry.run.summary.id)?);
+pub fn run<'a>(store: &Store, history: &History, run: &'a Run, revision: f64) -> Result<Detail<'a>> {
+    let log: Vec<_> = history.log().values().copied().collect();
     let logged =
         log.chunks(log.len().div_ceil(MAX_LOGGED).max(1)).map(|rows| Logged::summary(rows[rows.len() - 1].step, rows));
-    Ok(Detail { run: &entry.run, revision: entry.revision, prompts: store.prompts(id)?, logged: logged.collect() })
+    Ok(Detail { run, revision, prompts: store.prompts(run.summary.id)?, logged: logged.collect() })
 }
 
 /// By the protocol of their prompt.
-pub fn generations(store: &Store, prompts: &[PromptRow], checkpoint: i64) -> Result<Value> {
+pub fn generations(store: &Store, prompts: &[PromptRow], checkpoint: CheckpointId) -> Result<Value> {
     let written =
         prompts.iter().zip(sheet::column(store, prompts, checkpoint)?).filter_map(|(prompt, continuation)| {
             let mut shown = json!(continuation?);
@@ -48,29 +50,27 @@ pub fn generations(store: &Store, prompts: &[PromptRow], checkpoint: i64) -> Res
 }
 
 /// Every answer for these runs, each under its kind and parameters. Comparisons are those that the page opens on.
-pub fn report(store: &Store, runs: Vec<Run>) -> Result<Value> {
-    let entries: Vec<_> = runs.into_iter().map(|run| Entry { run, activity: None, revision: 0.0 }).collect();
-    let mut answers = Map::from_iter([("runs".to_owned(), self::runs(entries.iter()))]);
+pub fn report(store: &Store, runs: &[Run]) -> Result<Value> {
+    let mut answers =
+        Map::from_iter([("runs".to_owned(), self::runs(runs.iter().map(|run| (run.summary.clone(), 0.0))))]);
     let (mut groups, mut bests) = (Vec::new(), Vec::new());
-    for entry in &entries {
-        let (name, detail) = (&entry.run.summary.name, run(store, entry)?);
-        for checkpoint in &entry.run.checkpoints {
+    for run in runs {
+        let (name, detail) = (&run.summary.name, self::run(store, &store.history(run.summary.id)?, run, 0.0)?);
+        for checkpoint in &run.checkpoints {
             answers.insert(
-                format!("generations\n{name}\n{}", checkpoint.id),
+                format!("generations\n{name}\n{}", checkpoint.id.0),
                 generations(store, &detail.prompts, checkpoint.id)?,
             );
         }
         answers.insert(format!("run\n{name}"), json!(detail));
         let scored = || {
-            entry
-                .run
-                .checkpoints
+            run.checkpoints
                 .iter()
                 .filter(|checkpoint| !checkpoint.splits.0.is_empty())
                 .map(|checkpoint| checkpoint.step)
         };
-        let tested = || entry.run.checkpoints.iter().filter(|one| !one.tasks.is_empty()).map(|one| one.step);
-        let steps = sheet::default_columns(&entry.run)
+        let tested = || run.checkpoints.iter().filter(|one| !one.tasks.is_empty()).map(|one| one.step);
+        let steps = sheet::default_columns(run)
             .into_iter()
             .map(|checkpoint| checkpoint.step)
             .chain(scored().next())
@@ -78,13 +78,13 @@ pub fn report(store: &Store, runs: Vec<Run>) -> Result<Value> {
             .chain(tested().next().into_iter().chain(tested().next_back()));
         groups.push(
             steps
-                .chain(entry.run.summary.best_step)
+                .chain(run.summary.best_step)
                 .map(|step| format!("{name}@{step}"))
                 .collect::<std::collections::BTreeSet<_>>(),
         );
-        bests.extend(entry.run.summary.best_step.map(|step| format!("{name}@{step}")));
+        bests.extend(run.summary.best_step.map(|step| format!("{name}@{step}")));
     }
-    let known: Vec<_> = entries.iter().map(|entry| &entry.run).collect();
+    let known: Vec<_> = runs.iter().collect();
     for group in groups.into_iter().chain([bests.into_iter().collect()]) {
         for (a, b) in group.iter().flat_map(|a| group.iter().map(move |b| (a, b))).filter(|(a, b)| a != b) {
             let answer = compare::compare(store, &known, [a, b], None, &[])

@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
 
+use crate::control::{self, Activity};
 use crate::fault::Cause;
-use crate::record::{Figures, State};
-use crate::status::{self, Activity, Checkpoint, Entry, Run};
-use crate::store::Progress;
+use crate::history::CheckpointState;
+use crate::record::{State, now};
+use crate::status::{Entry, Run};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-/// Each step of a curve is a series of its own.
-const MAX_CURVE_STEPS: usize = 200;
 
 const SKIP_REASONS: [&str; 3] = ["vanished", "superseded", "incomplete"];
 
@@ -57,7 +55,7 @@ impl Families {
         self.add(name, help, MetricType::COUNTER, labels, metric);
     }
 
-    fn histogram(&mut self, name: &'static str, help: &str, labels: Labels, counts: &status::Histogram) {
+    fn histogram(&mut self, name: &'static str, help: &str, labels: Labels, counts: &control::Histogram) {
         let bucket = |(bound, count): (f64, u64)| {
             let mut bucket = Bucket::default();
             bucket.set_upper_bound(bound);
@@ -67,7 +65,7 @@ impl Families {
         let (mut histogram, mut metric) = (Histogram::default(), Metric::default());
         histogram.set_sample_count(counts.count);
         histogram.set_sample_sum(counts.sum);
-        histogram.set_bucket(status::Histogram::BOUNDS.into_iter().zip(counts.at_most).map(bucket).collect());
+        histogram.set_bucket(control::Histogram::BOUNDS.into_iter().zip(counts.at_most).map(bucket).collect());
         metric.set_histogram(histogram);
         self.add(name, help, MetricType::HISTOGRAM, labels, metric);
     }
@@ -80,10 +78,10 @@ pub fn render(entries: &[Arc<Entry>]) -> prometheus::Result<String> {
     out.gauge("build_info", "Always 1.", &build, 1.0);
     for entry in entries {
         latest(&mut out, &entry.run);
-        curves(&mut out, &entry.run);
+        curves(&mut out, entry);
         tasks(&mut out, &entry.run);
         standing(&mut out, &entry.run);
-        entry.activity.iter().for_each(|activity| work(&mut out, &entry.run.summary.name, activity));
+        work(&mut out, &entry.run.summary.name, &entry.activity);
     }
     prometheus::TextEncoder::new().encode_to_string(&Vec::from_iter(out.0.into_values()))
 }
@@ -139,32 +137,12 @@ fn latest(out: &mut Families, run: &Run) {
     );
 }
 
-/// The first, best and latest checkpoints and every 2^k-th, so that the steps kept rarely change.
-fn thinned(run: &Run) -> Vec<&Checkpoint> {
-    let scored: Vec<_> =
-        run.checkpoints.iter().enumerate().filter(|(_, checkpoint)| !checkpoint.splits.0.is_empty()).collect();
-    let stride = run.checkpoints.len().div_ceil(MAX_CURVE_STEPS - 3).next_power_of_two();
-    let landmarks = [scored.first(), scored.last()].map(|end| end.map(|(_, checkpoint)| checkpoint.step));
-    let kept = |index: usize, step: u64| {
-        index.is_multiple_of(stride) || landmarks.contains(&Some(step)) || run.summary.best_step == Some(step)
-    };
-    scored
-        .into_iter()
-        .filter(|(index, checkpoint)| kept(*index, checkpoint.step))
-        .map(|(_, checkpoint)| checkpoint)
-        .collect()
-}
-
-fn curves(out: &mut Families, run: &Run) {
-    for checkpoint in thinned(run) {
-        let step = checkpoint.step.to_string();
-        for (split, Figures { loss, bpb, .. }) in
-            checkpoint.splits.0.iter().filter(|(_, figures)| figures.loss.is_finite())
-        {
-            let labels = &[("run", run.summary.name.as_str()), ("split", split), ("step", &step)];
-            out.gauge("curve_loss_nats", "Loss at one step, for at most 200 steps.", labels, *loss);
-            out.gauge("curve_loss_bpb", "Bits per byte at the same steps.", labels, *bpb);
-        }
+fn curves(out: &mut Families, entry: &Entry) {
+    for point in &entry.curve {
+        let (split, step) = (entry.run.sets[point.set].name.as_str(), point.step.to_string());
+        let labels = &[("run", entry.run.summary.name.as_str()), ("split", split), ("step", &step)];
+        out.gauge("curve_loss_nats", "Loss at one step, for at most 200 steps.", labels, point.loss);
+        out.gauge("curve_loss_bpb", "Bits per byte at the same steps.", labels, point.bpb);
     }
 }
 
@@ -203,7 +181,7 @@ fn standing(out: &mut Families, run: &Run) {
     let unscored = run
         .checkpoints
         .iter()
-        .filter(|checkpoint| Some(checkpoint.step) > scored_step && checkpoint.state != Progress::Failed);
+        .filter(|checkpoint| Some(checkpoint.step) > scored_step && checkpoint.state != CheckpointState::Failed);
     let unscored_since = unscored.map(|checkpoint| checkpoint.saved_at).min_by(f64::total_cmp);
     let step = |step: Option<u64>| step.map(|step| step as f64);
     out.gauge("best_loss_nats", "Lowest finite validation loss.", labels, best_loss);
@@ -214,7 +192,20 @@ fn standing(out: &mut Families, run: &Run) {
         run.latest().and_then(|latest| run.deciding_loss(latest)),
     );
     out.gauge("best_step", "Step of the lowest validation loss.", labels, step(summary.best_step));
-    out.gauge("run_finished", "1 once training is known to be over, else 0.", labels, flag(summary.finished));
+    out.gauge(
+        "run_finished",
+        "1 once training is known to be over, else 0.",
+        labels,
+        flag(summary.is_finished_at(now())),
+    );
+    out.gauge(
+        "run_stuck",
+        "1 while it waits for a mount or a download that does not answer.",
+        labels,
+        flag(summary.stuck.is_some()),
+    );
+    let kept_bytes: u64 = summary.kept.iter().map(|copy| copy.bytes).sum();
+    out.gauge("kept_bytes", "Size of the run's kept copies.", labels, kept_bytes as f64);
     out.gauge(
         "last_checkpoint_step",
         "Step of the most recently saved complete checkpoint.",

@@ -1,6 +1,7 @@
 //! The read-only HTTP server: `/metrics`, the page and its JSON.
 
 pub mod answers;
+mod listing;
 mod metrics;
 pub mod page;
 
@@ -19,14 +20,18 @@ use axum::{Json, Router};
 use serde::Deserialize;
 
 use crate::fault::fault;
-use crate::status::{Board, Entry, compare};
+use crate::history::RunRecord;
+use crate::record::{CheckpointId, now};
+use crate::status::{Board, Run, compare};
 use crate::store::Store;
+pub use listing::Unwatched;
 
 pub struct Site {
     pub board: Board,
     pub state: PathBuf,
     /// Names besides the loopback ones under which a reverse proxy may reach it.
     pub allow_hosts: Vec<String>,
+    pub unwatched: Unwatched,
 }
 
 pub fn bind(address: &str) -> Result<TcpListener> {
@@ -45,12 +50,7 @@ pub async fn serve(listener: TcpListener, site: Site) -> Result<()> {
     let routes = Router::new()
         .route("/", get(async || Html(page::document(&serde_json::Value::Null))))
         .route("/metrics", get(scrape))
-        .route(
-            "/api/runs",
-            get(async |State(site): State<Arc<Site>>| {
-                Json(answers::runs(site.board.entries().iter().map(Arc::as_ref)))
-            }),
-        )
+        .route("/api/runs", get(runs))
         .route("/api/run", get(run))
         .route("/api/generations", get(generations))
         .route("/api/compare", get(comparison))
@@ -87,7 +87,7 @@ async fn guard(State((site, private)): State<(Arc<Site>, bool)>, request: Reques
 }
 
 async fn scrape(State(site): State<Arc<Site>>) -> Result<impl IntoResponse, StatusCode> {
-    let text = metrics::render(&site.board.watched()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let text = metrics::render(&site.board.entries()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text))
 }
 
@@ -95,7 +95,7 @@ async fn scrape(State(site): State<Arc<Site>>) -> Result<impl IntoResponse, Stat
 struct Asked {
     name: String,
     #[serde(default)]
-    checkpoint: i64,
+    checkpoint: CheckpointId,
 }
 
 #[derive(Deserialize)]
@@ -104,34 +104,41 @@ struct Sides {
     b: String,
 }
 
+async fn runs(State(site): State<Arc<Site>>) -> Response {
+    from_store(site, |site, store| {
+        Ok(Json(answers::runs(site.unwatched.with(&site.board, store)?.into_iter())).into_response())
+    })
+    .await
+}
+
 async fn run(State(site): State<Arc<Site>>, Query(asked): Query<Asked>) -> Response {
-    from_store(site, move |site, store| Ok(Json(answers::run(store, &*site.entry(&asked.name)?)?).into_response()))
-        .await
+    from_store(site, move |site, store| {
+        let record = named(store, &asked.name)?;
+        // Taken first, so that what is sent is never older than it claims to be.
+        let revision = listing::revision(&site.board, &record);
+        let history = store.history(record.id)?;
+        let mut run = Run::whole(&history, &site.state);
+        run.summary = run.summary.as_of(now());
+        Ok(Json(answers::run(store, &history, &run, revision)?).into_response())
+    })
+    .await
 }
 
 async fn generations(State(site): State<Arc<Site>>, Query(asked): Query<Asked>) -> Response {
-    from_store(site, move |site, store| {
-        let prompts = store.prompts(site.entry(&asked.name)?.run.summary.id)?;
+    from_store(site, move |_, store| {
+        let prompts = store.prompts(named(store, &asked.name)?.id)?;
         Ok(Json(answers::generations(store, &prompts, asked.checkpoint)?).into_response())
     })
     .await
 }
 
 async fn comparison(State(site): State<Arc<Site>>, Query(Sides { a, b }): Query<Sides>) -> Response {
-    from_store(site, move |site, store| {
-        let entries = site.board.entries();
-        Ok(
-            match compare::compare(
-                store,
-                &entries.iter().map(|entry| &entry.run).collect::<Vec<_>>(),
-                [&a, &b],
-                None,
-                &[],
-            ) {
-                Ok(found) => Json(found).into_response(),
-                Err(refusal) => Json(serde_json::json!({"error": format!("{refusal:#}")})).into_response(),
-            },
-        )
+    from_store(site, move |_, store| {
+        let runs = compare::load_sides(store, [&a, &b])?;
+        Ok(match compare::compare(store, &runs.iter().collect::<Vec<_>>(), [&a, &b], None, &[]) {
+            Ok(found) => Json(found).into_response(),
+            Err(refusal) => Json(serde_json::json!({"error": format!("{refusal:#}")})).into_response(),
+        })
     })
     .await
 }
@@ -148,8 +155,6 @@ async fn from_store(
         .unwrap_or_else(|error| (StatusCode::NOT_FOUND, format!("{error:#}")).into_response())
 }
 
-impl Site {
-    fn entry(&self, name: &str) -> Result<Arc<Entry>> {
-        self.board.get(name).context("there is no such run")
-    }
+fn named(store: &Store, name: &str) -> Result<RunRecord> {
+    store.runs()?.into_iter().find(|run| run.name == name).context("there is no such run")
 }

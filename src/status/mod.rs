@@ -3,26 +3,31 @@
 mod board;
 pub mod compare;
 mod cross_check;
-mod curves;
-mod judging;
-mod scores;
+mod kept;
+mod loading;
+mod notes;
 pub mod sheet;
 
-use anyhow::{Context, Result};
-use rayon::prelude::*;
+use std::path::Path;
+
 use serde::{Serialize, Serializer};
 
-pub use board::{Activity, Board, Entry, Histogram};
+pub use board::{Board, CurvePoint, Entry};
 pub use cross_check::cross_check;
-pub use curves::{Curve, Curves};
-pub use judging::{PairedErrors, judge};
-pub use scores::{Scores, with_core};
+pub use kept::{Kept, path_of_step};
+pub use loading::{find_run, run_at};
+pub use notes::overlap_note;
 
-use crate::fault::{Cause, fault};
-use crate::files;
-use crate::record::{Figures, Logged, SheetHealth, State, TaskFigures};
+use crate::fault::Cause;
+use crate::history::{CheckpointRecord, CheckpointState, Curve, History, TaskScores};
+use crate::record::{Baseline, CheckpointId, Figures, Logged, Protocol, RunId, SheetHealth, State, TaskFigures};
 use crate::stats;
-use crate::store::{CheckpointRow, Progress, RunRow, Store};
+
+/// The time between saves is taken from this many of the latest.
+const RECENT_SAVES: usize = 200;
+
+/// A trainer that does not say when it will stop is taken to have finished this many seconds into a stall.
+const LONGEST_STALL: f64 = 1800.0;
 
 /// Values by name, in order; a JSON object.
 #[derive(Clone, Debug)]
@@ -57,7 +62,7 @@ pub struct Run {
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
     #[serde(skip)]
-    pub id: i64,
+    pub id: RunId,
     pub name: String,
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -69,10 +74,21 @@ pub struct Summary {
     /// The kept copy of the best checkpoint, else the trainer's own while it is there.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best_path: Option<String>,
+    pub kept: Vec<Kept>,
     /// Where the present alert began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alert_step: Option<u64>,
     pub finished: bool,
+    /// When it will be taken to have finished, if it saves nothing more.
+    #[serde(skip)]
+    presumed_over_at: Option<f64>,
+    /// Whether a daemon is watching it now.
+    pub watched: bool,
+    /// Whether another experiment has taken its folder.
+    pub displaced: bool,
+    /// What has stopped answering, if it is waiting for that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<String>,
     pub backlog: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_checkpoint_step: Option<u64>,
@@ -98,7 +114,7 @@ pub struct Set {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text_hash: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub protocol: Option<String>,
+    pub protocol: Option<Protocol>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -107,9 +123,9 @@ pub struct Set {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Checkpoint {
-    pub id: i64,
+    pub id: CheckpointId,
     pub step: u64,
-    pub state: Progress,
+    pub state: CheckpointState,
     pub saved_at: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verdict: Option<State>,
@@ -130,129 +146,74 @@ pub struct Checkpoint {
     pub tasks: Named<TaskFigures>,
 }
 
-impl Run {
-    pub fn load(store: &Store, run: &RunRow) -> Result<Self> {
-        Self::new(store, run, &store.checkpoints(run.id)?, &Curves::load(store, run.id)?)
+impl Summary {
+    pub fn is_finished_at(&self, now: f64) -> bool {
+        self.finished || self.presumed_over_at.is_some_and(|over| now >= over)
     }
 
-    /// The runs with these names or folders; with none given, all. Each is read in a transaction of its own, so the
-    /// caller must hold none.
-    pub fn load_all(store: &Store, wanted: &[String]) -> Result<Vec<Self>> {
-        let named = wanted.iter().map(|name| find_run(store, Some(name)));
-        let rows = if wanted.is_empty() { store.runs()? } else { named.collect::<Result<_>>()? };
-        let state = files::parent(&store.path);
-        let load = |rows: &[RunRow]| {
-            let store = Store::read(state)?.context("the database is gone")?;
-            rows.iter()
-                .map(|row| store.transaction(|| Self::load(&store, &store.run(row.id)?)))
-                .collect::<Result<Vec<_>>>()
-        };
-        let parts = rows.par_chunks(rows.len().div_ceil(rayon::current_num_threads()).max(1)).map(load);
-        Ok(parts.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    pub fn as_of(mut self, now: f64) -> Self {
+        if !self.finished && self.is_finished_at(now) {
+            self.finished = true;
+            self.notes.push("Its trainer does not record its end, and has saved nothing for so long that it is taken to have finished.".into());
+        }
+        self
     }
 
-    pub fn new(store: &Store, run: &RunRow, all: &[CheckpointRow], curves: &Curves) -> Result<Self> {
-        let rows: Vec<_> = all.iter().filter(|row| !row.superseded).collect();
-        let (conditions, checkpoints) =
-            (&run.conditions, rows.iter().map(|row| Checkpoint::new(row, curves)).collect::<Vec<_>>());
-        let mut notes = conditions.waiting.iter().map(|why| format!("Waiting: {why}.")).collect::<Vec<_>>();
-        notes.extend(
-            [
-                conditions.pace_note.as_ref().filter(|_| rows.iter().any(|row| row.state == Progress::Pending)),
-                conditions.keep_note.as_ref(),
-            ]
-            .into_iter()
-            .flatten()
-            .chain(&conditions.data_notes)
-            .chain(&conditions.notes)
-            .cloned(),
-        );
-        if conditions.counted {
-            notes.push("These checkpoints record no step, so each save counts as one.".into());
-        }
-        if rows.len() < all.len() {
-            notes.push(format!(
-                "Checkpoints replaced by a resume or a new run, whose results are kept off the curve: {}.",
-                all.len() - rows.len()
-            ));
-        }
-
-        notes.extend(curves.tasks.note());
-
-        let mut sets = Vec::new();
-        for (index, curve) in curves.sets.iter().enumerate() {
-            let (name, protocol) =
-                (&curve.split.name, curve.protocol.as_deref().map(|protocol| store.protocol(protocol)).transpose()?);
-            let in_training = store.sample_row(run.id, &curve.split.sample_key)?.and_then(|sample| sample.in_training);
-            let latest = checkpoints
-                .iter()
-                .rev()
-                .find_map(|checkpoint| Some((checkpoint.splits.get(name)?, checkpoint.trainer)));
-            if let Some((protocol, (figures, trainer))) = protocol.as_ref().zip(latest) {
-                notes.extend(overlap_note(name, in_training, figures.documents));
-                notes.extend(
-                    trainer
-                        .filter(|_| index == 0)
-                        .and_then(|trainer| cross_check(name, figures, &trainer, protocol.chance_loss)),
-                );
-            }
-            if !curve.left_off.is_empty() {
-                notes.push(format!("{} results on {name} used another tokenizer, template or context than the latest, and are kept off the curve.", curve.left_off.len()));
-            }
-            sets.push(Set {
-                name: name.clone(),
-                path: curve.split.path.display().to_string(),
-                context: protocol.as_ref().map(|protocol| protocol.context),
-                text_hash: protocol.map(|protocol| protocol.text_hash),
-                protocol: curve.protocol.clone(),
-                documents_in_training: in_training,
-            });
-        }
-
-        let last_saved = rows.iter().max_by(|a, b| a.saved_at.total_cmp(&b.saved_at));
-        let best = rows.iter().find(|row| Some(row.step) == run.best_step);
-        let kept =
-            conditions.kept.as_ref().filter(|(_, id)| best.is_some_and(|best| best.id == *id)).map(|(path, _)| path);
-        // A file that is overwritten in place holds only the last checkpoint that was saved to it.
-        let original = best
-            .filter(|best| rows.iter().all(|row| row.step <= best.step || row.path != best.path))
-            .map(|best| &best.path);
-        let refused = rows.last().and_then(|row| row.fault.as_ref()).into_iter().chain(&conditions.problem);
-        let summary = Summary {
+    fn new(history: &History, state: &Path) -> Self {
+        let (run, conditions) = (&history.run, &history.run.conditions);
+        let judged = history.on_curve().rev().filter_map(|checkpoint| Some((checkpoint.step, checkpoint.verdict?)));
+        let last_saved = history.on_curve().next_back();
+        let gap = usual_gap(history);
+        let learnt_stall = gap.filter(|_| run.facts.hides_overfitting.is_none()).map(|gap| 3.0 * gap);
+        let stall_seconds = conditions.stall_seconds.map(|seconds| seconds as f64).or(learnt_stall);
+        let stall_ends = last_saved.zip(stall_seconds).map(|(last, stall)| last.saved_at + stall + LONGEST_STALL);
+        let mut faults = last_saved.and_then(|last| last.fault.as_ref()).into_iter().chain(&conditions.problem);
+        Self {
             id: run.id,
             name: run.name.clone(),
-            path: run.path.display().to_string(),
+            path: run.folder.display().to_string(),
             group: conditions.group.clone(),
             verdict: run.verdict,
             reason: run.reason.clone(),
             best_step: run.best_step,
-            best_path: kept
-                .into_iter()
-                .chain(original)
-                .find(|path| path.exists())
+            best_path: run
+                .best_step
+                .and_then(|step| path_of_step(history, state, step))
                 .map(|path| path.display().to_string()),
-            alert_step: rows
-                .iter()
-                .rev()
-                .filter(|row| row.verdict.is_some())
-                .take_while(|row| row.verdict.is_some_and(State::alerts))
-                .last()
-                .map(|row| row.step),
-            finished: rows.last().zip(run.facts.last_step).is_some_and(|(row, last)| row.step >= last)
-                || conditions.final_saved_at.is_some_and(|at| last_saved.is_none_or(|row| row.saved_at <= at)),
-            backlog: rows.iter().filter(|row| row.state == Progress::Pending).count(),
-            last_checkpoint_step: last_saved.map(|row| row.step),
-            last_checkpoint_at: last_saved.map(|row| row.saved_at),
+            kept: kept::copies(history, state),
+            alert_step: judged.take_while(|(_, verdict)| verdict.alerts()).last().map(|(step, _)| step),
+            finished: history.is_finished(),
+            presumed_over_at: stall_ends.filter(|_| run.facts.last_step.is_none()),
+            watched: run.watched,
+            displaced: run.displaced,
+            stuck: conditions.stuck.clone().filter(|_| run.watched),
+            backlog: history.all().filter(|one| one.state == CheckpointState::Pending && !one.superseded).count(),
+            last_checkpoint_step: last_saved.map(|last| last.step),
+            last_checkpoint_at: last_saved.map(|last| last.saved_at),
             watched_since: run.watched_since,
-            stall_seconds: conditions
-                .stall_seconds
-                .map(|seconds| seconds as f64)
-                .or(median_gap(&rows).filter(|_| run.facts.hides_overfitting.is_none()).map(|gap| 3.0 * gap)),
-            unsupported: refused.into_iter().any(|fault| matches!(fault.cause, Cause::Unsupported | Cause::Usage)),
+            stall_seconds,
+            unsupported: faults.any(|fault| matches!(fault.cause, Cause::Unsupported | Cause::Usage)),
             error: conditions.problem.as_ref().map(|fault| fault.to_string()),
-            notes,
-        };
-        Ok(Self { summary, sets, checkpoints })
+            notes: Vec::new(),
+        }
+    }
+}
+
+impl Run {
+    pub fn whole(history: &History, state: &Path) -> Self {
+        Self::new(history, state, history.on_curve())
+    }
+
+    /// With these of its checkpoints, which must be in step order. It reads no disk.
+    pub fn new<'a>(history: &History, state: &Path, shown: impl Iterator<Item = &'a CheckpointRecord>) -> Self {
+        let (curves, tasks) = (history.curves(), history.task_scores());
+        let mut summary = Summary::new(history, state);
+        summary.notes = notes::about(history, &summary, &curves, &tasks);
+        Self {
+            summary,
+            sets: curves.iter().map(|curve| Set::new(history, curve)).collect(),
+            checkpoints: shown.map(|checkpoint| Checkpoint::new(checkpoint, &curves, &tasks)).collect(),
+        }
     }
 
     pub fn checkpoint(&self, step: Option<u64>) -> Option<&Checkpoint> {
@@ -261,7 +222,7 @@ impl Run {
 
     /// The highest step that has been scored.
     pub fn latest(&self) -> Option<&Checkpoint> {
-        self.checkpoints.iter().rfind(|checkpoint| checkpoint.state == Progress::Evaluated)
+        self.checkpoints.iter().rfind(|checkpoint| checkpoint.state == CheckpointState::Evaluated)
     }
 
     /// Each task's figures at the highest step that has them.
@@ -287,56 +248,55 @@ impl Run {
     }
 }
 
-impl Checkpoint {
-    fn new(row: &CheckpointRow, curves: &Curves) -> Self {
-        let losses = || curves.sets.iter().filter_map(|curve| Some((&curve.split.name, curve.losses.get(&row.id)?)));
-        let first = losses().next().map(|(_, loss)| loss);
+impl Set {
+    fn new(history: &History, curve: &Curve) -> Self {
+        let about = curve.protocol.and_then(|protocol| history.protocol(protocol));
         Self {
-            id: row.id,
-            step: row.step,
-            state: row.state,
-            saved_at: row.saved_at,
-            verdict: row.verdict,
-            error: row.fault.as_ref().map(|fault| fault.to_string()),
-            device: first.map(|loss| loss.device.clone()),
-            precision: first.map(|loss| loss.precision.clone()),
-            splits: Named(losses().map(|(name, loss)| (name.clone(), loss.figures.clone())).collect()),
-            trainer: Some(row.trainer)
-                .filter(|logged| logged.train_loss.or(logged.val_loss).or(logged.val_bpb).is_some()),
-            sheet: row.sheet_key.as_ref().map(|_| row.sheet),
-            tasks: curves.tasks.figures(row.id),
+            name: curve.set.key.name.clone(),
+            path: curve.set.path.display().to_string(),
+            text_hash: about.map(|about| about.text_hash.clone()),
+            protocol: curve.protocol,
+            context: about.map(|about| about.context),
+            documents_in_training: history.samples().get(&curve.set.sample_key).and_then(|sample| sample.in_training),
         }
     }
 }
 
+impl Checkpoint {
+    fn new(record: &CheckpointRecord, curves: &[Curve], tasks: &TaskScores) -> Self {
+        let losses = || curves.iter().filter_map(|curve| Some((&curve.set.key.name, curve.get(record.id)?)));
+        let first = losses().next().map(|(_, loss)| loss);
+        let scores = tasks.of(record.id).into_iter();
+        Self {
+            id: record.id,
+            step: record.step,
+            state: record.state,
+            saved_at: record.saved_at,
+            verdict: record.verdict,
+            error: record.fault.as_ref().map(|fault| fault.to_string()),
+            device: first.map(|loss| loss.device.clone()),
+            precision: first.map(|loss| loss.precision.clone()),
+            splits: Named(losses().map(|(name, loss)| (name.clone(), loss.figures.clone())).collect()),
+            trainer: Some(record.trainer).filter(|logged| logged.train_loss.or(logged.validation()).is_some()),
+            sheet: record.sheet_key.as_ref().map(|_| record.sheet),
+            tasks: with_core(
+                scores.map(|score| (score.task.name.clone(), score.baseline, score.figures.clone())).collect(),
+            ),
+        }
+    }
+}
+
+/// The tasks' figures, and CORE's if its tasks are among them.
+pub fn with_core(tasks: Vec<(String, Option<Baseline>, TaskFigures)>) -> Named<TaskFigures> {
+    let core = stats::tasks::core(tasks.iter().map(|(_, baseline, figures)| (*baseline, figures)));
+    Named(tasks.into_iter().map(|(name, _, figures)| (name, figures)).chain(core).collect())
+}
+
 /// The usual time between saves, once there have been three.
-pub fn median_gap(rows: &[&CheckpointRow]) -> Option<f64> {
-    let mut times: Vec<_> = rows.iter().map(|row| row.saved_at).collect();
+fn usual_gap(history: &History) -> Option<f64> {
+    let saves =
+        history.on_curve().rev().take(RECENT_SAVES).filter(|one| one.kind != crate::history::CheckpointKind::Base);
+    let mut times: Vec<_> = saves.map(|checkpoint| checkpoint.saved_at).collect();
     times.sort_by(f64::total_cmp);
     stats::median(times.windows(2).map(|pair| pair[1] - pair[0]).collect()).filter(|_| times.len() >= 3)
-}
-
-pub fn overlap_note(set: &str, in_training: Option<u64>, documents: u64) -> Option<String> {
-    let count = in_training.filter(|&count| count > 0)?;
-    Some(format!(
-        "{count} of the {documents} documents of {set} are also in the training data, where they hide overfitting."
-    ))
-}
-
-/// The run with this name or folder; with neither given, the only one.
-pub fn find_run(store: &Store, wanted: Option<&str>) -> Result<RunRow> {
-    let mut runs = store.runs()?;
-    let names = runs.iter().map(|run| run.name.as_str()).collect::<Vec<_>>().join(", ");
-    let Some(wanted) = wanted else {
-        return runs
-            .pop()
-            .filter(|_| runs.is_empty())
-            .ok_or_else(|| fault!(Usage, "say which run", advice = "{} has: {names}", store.path.display()));
-    };
-    let path = files::canonical(&std::path::absolute(wanted).unwrap_or_default());
-    let found =
-        runs.iter().position(|run| run.name == wanted).or_else(|| runs.iter().position(|run| run.path.0 == path));
-    found.map(|index| runs.swap_remove(index)).ok_or_else(|| {
-        fault!(Other, "there is no run named {wanted}", advice = "{} has: {names}", store.path.display())
-    })
 }

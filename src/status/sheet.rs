@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use super::{Checkpoint, Run};
-use crate::record::Continuation;
+use crate::control::Records;
+use crate::record::{CheckpointId, Continuation};
 use crate::store::{PromptRow, Store};
 
 /// What one checkpoint wrote for each of `prompts`.
-pub fn column(store: &Store, prompts: &[PromptRow], checkpoint: i64) -> Result<Vec<Option<Continuation>>> {
+pub fn column(store: &Store, prompts: &[PromptRow], checkpoint: CheckpointId) -> Result<Vec<Option<Continuation>>> {
     let mut written: HashMap<_, _> = store.generations(checkpoint)?.into_iter().collect();
-    Ok(prompts.iter().map(|prompt| written.remove(&prompt.row)).collect())
+    Ok(prompts.iter().map(|prompt| written.remove(&prompt.protocol)).collect())
 }
 
 /// The first, best and latest checkpoints that have generations.

@@ -7,7 +7,9 @@ use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, Value
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
-use crate::record::AnyPath;
+use crate::record::{
+    AnyPath, CheckpointId, ContentHash, Fingerprint, Protocol, Recipe, RunId, SampleKey, Stamp, TrainerSettings,
+};
 
 /// A value as JSON text.
 pub struct Json<T>(pub T);
@@ -54,6 +56,42 @@ impl FromSql for AnyPath {
         Ok(Self(std::ffi::OsStr::from_bytes(value.as_bytes()?).into()))
     }
 }
+
+macro_rules! as_integers {
+    ($($name:ty),+) => {$(
+        impl ToSql for $name {
+            fn to_sql(&self, slot: Assign) -> rusqlite::Result<()> {
+                self.0.to_sql(slot)
+            }
+        }
+
+        impl FromSql for $name {
+            fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+                value.as_i64().map(Self)
+            }
+        }
+    )+};
+}
+
+as_integers!(RunId, CheckpointId);
+
+macro_rules! as_text {
+    ($($name:ty),+) => {$(
+        impl ToSql for $name {
+            fn to_sql(&self, slot: Assign) -> rusqlite::Result<()> {
+                self.to_string().to_sql(slot)
+            }
+        }
+
+        impl FromSql for $name {
+            fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+                value.as_str()?.parse().map_err(FromSqlError::other)
+            }
+        }
+    )+};
+}
+
+as_text!(Stamp, Fingerprint, ContentHash, TrainerSettings, SampleKey, Recipe, Protocol);
 
 /// Reads a row's columns from left to right.
 pub struct Columns<'a, 'b>(&'a Row<'b>, usize);

@@ -6,13 +6,11 @@ use serde::Serialize;
 
 use super::Store;
 use super::columns::{Columns, Json};
-use crate::job::Setup;
-use crate::record::{Continuation, Decoding, Prompt, SheetHealth};
+use crate::history::Computed;
+use crate::record::{CheckpointId, Continuation, Decoding, Prompt, RunId};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PromptRow {
-    #[serde(skip)]
-    pub row: i64,
     /// The same in every run that has this prompt with these settings.
     pub protocol: String,
     pub id: String,
@@ -27,13 +25,12 @@ pub struct PromptRow {
 
 impl Store {
     /// The sheet in order, then the prompts that were once on it.
-    pub fn prompts(&self, run: i64) -> Result<Vec<PromptRow>> {
-        let sql = "SELECT id, protocol, name, prompt, messages IS NOT NULL, expected, max_new_tokens, temperature, seed, ignore_eos, position IS NULL
+    pub fn prompts(&self, run: RunId) -> Result<Vec<PromptRow>> {
+        let sql = "SELECT protocol, name, prompt, messages IS NOT NULL, expected, max_new_tokens, temperature, seed, ignore_eos, position IS NULL
                    FROM prompts WHERE run_id = ? ORDER BY position NULLS LAST, id";
         self.rows(sql, [run], |row| {
             let mut next = Columns::of(row);
             Ok(PromptRow {
-                row: next.get()?,
                 protocol: next.get()?,
                 id: next.get()?,
                 prompt: next.get()?,
@@ -50,17 +47,16 @@ impl Store {
         })
     }
 
-    /// Makes these prompts the run's sheet, adds the new continuations, and returns how the whole sheet went.
-    pub fn add_generations(
+    /// Makes these prompts the run's sheet, and adds the new continuations.
+    pub(super) fn add_generations(
         &self,
-        run: i64,
-        checkpoint: i64,
+        run: RunId,
+        checkpoint: CheckpointId,
         decoding: Decoding,
         entries: &[(Prompt, Option<Continuation>)],
-        setup: &Setup,
-    ) -> Result<SheetHealth> {
+        computed: &Computed,
+    ) -> Result<()> {
         self.execute("UPDATE prompts SET position = NULL WHERE run_id = ?", [run])?;
-        let mut sheet = Vec::new();
         for ((prompt, continuation), position) in entries.iter().zip(0..) {
             let sql = "INSERT INTO prompts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
                        ON CONFLICT DO UPDATE SET position = excluded.position, name = excluded.name RETURNING id";
@@ -80,7 +76,6 @@ impl Store {
                 ignore_eos
             ];
             let id: i64 = self.rows(sql, values, |row| row.get(0))?[0];
-            sheet.push(id);
             if let Some(one) = continuation {
                 let (ids, repeated, copied) =
                     (Json(&one.token_ids), Json(&one.repeated), one.copied.as_ref().map(Json));
@@ -95,19 +90,19 @@ impl Store {
                     one.passed,
                     repeated,
                     copied,
-                    setup.device_name(),
-                    setup.precision
+                    computed.device,
+                    computed.precision
                 ];
                 self.execute("INSERT OR IGNORE INTO generations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
             }
         }
-        let on_sheet = self.generations(checkpoint)?.into_iter().filter(|(prompt, _)| sheet.contains(prompt));
-        Ok(SheetHealth::of(&on_sheet.map(|(_, continuation)| continuation).collect::<Vec<_>>()))
+        Ok(())
     }
 
-    /// Each with the row of its prompt.
-    pub fn generations(&self, checkpoint: i64) -> Result<Vec<(i64, Continuation)>> {
-        let sql = "SELECT prompt_id, text, token_ids, space_before, skipped, stopped, passed, repeated, copied FROM generations WHERE checkpoint_id = ?";
+    /// Each with the protocol of its prompt.
+    pub(super) fn continuations(&self, checkpoint: CheckpointId) -> Result<Vec<(String, Continuation)>> {
+        let sql = "SELECT protocol, text, token_ids, space_before, skipped, stopped, passed, repeated, copied
+                   FROM generations JOIN prompts ON prompts.id = prompt_id WHERE checkpoint_id = ?";
         self.rows(sql, [checkpoint], |row| {
             let mut next = Columns::of(row);
             let prompt = next.get()?;

@@ -1,106 +1,63 @@
 //! Frozen samples, and the losses scored on them.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use rusqlite::params;
 
 use super::Store;
 use super::columns::{Columns, Json};
-use crate::config::Split;
-use crate::job::Setup;
-use crate::record::{Document, Figures, Sample, Scored, Unit, now};
-use crate::stats;
+use crate::history::{Loss, ProtocolRecord, SampleRecord, SetKey};
+use crate::record::{CheckpointId, Document, Figures, Protocol, RunId, Sample, SampleKey, Unit, now};
 
-/// A loss under one of the run's present recipes.
-#[derive(Clone, Debug)]
-pub struct LossRow {
-    pub id: i64,
-    pub checkpoint: i64,
-    /// The index of its split.
-    pub split: usize,
-    pub protocol: String,
-    pub figures: Figures,
-    pub device: String,
-    pub precision: String,
-}
-
-#[derive(Clone, Debug)]
-pub struct ProtocolRow {
-    pub text_hash: String,
-    pub context: u64,
-    pub chance_loss: f64,
-}
-
-/// What is known of a sample without its text.
-#[derive(Clone, Debug)]
-pub struct SampleRow {
-    pub source_stamp: String,
-    pub in_training: Option<u64>,
-}
+const FIGURES: &str = "protocol, documents, tokens, bytes, characters, loss, perplexity, bpb, bpc,
+                       loss_margin, perplexity_margin, bpb_margin, bpc_margin, device, precision";
 
 impl Store {
-    pub fn sample_row(&self, run: i64, key: &str) -> Result<Option<SampleRow>> {
-        let sql = "SELECT source_stamp, in_training FROM samples WHERE run_id = ? AND sample_key = ?";
-        let mut rows = self.rows(sql, params![run, key], |row| {
+    pub(super) fn samples(&self, run: RunId) -> Result<Vec<(SampleKey, SampleRecord)>> {
+        let sql =
+            "SELECT sample_key, source_stamp, in_training FROM samples WHERE run_id = ? AND sample_key IS NOT NULL";
+        self.rows(sql, [run], |row| {
             let mut next = Columns::of(row);
-            Ok(SampleRow { source_stamp: next.get()?, in_training: next.optional_count()? })
-        })?;
-        Ok(rows.pop())
+            Ok((next.get()?, SampleRecord { source_stamp: next.get()?, in_training: next.optional_count()? }))
+        })
     }
 
-    pub fn sample(&self, run: i64, key: &str) -> Result<Option<Sample>> {
-        let sql = "SELECT documents, source_stamp FROM samples WHERE run_id = ? AND sample_key = ?";
-        let read = |row: &rusqlite::Row| {
-            Ok(Sample { documents: Columns::of(row).json()?, source_stamp: row.get(1)?, in_training: None })
-        };
-        Ok(self.rows(sql, params![run, key], read)?.pop())
-    }
-
-    /// The first sample for a key stands. Returns whether `sample` is that one, or equal to it.
-    pub fn add_sample(&self, run: i64, key: &str, sample: &Sample) -> Result<bool> {
-        if let Some(first) = self.sample(run, key)? {
-            return Ok(first.documents == sample.documents);
-        }
+    pub(super) fn add_sample(&self, run: RunId, key: SampleKey, sample: &Sample) -> Result<()> {
         let sql =
             "INSERT INTO samples (run_id, sample_key, source_stamp, in_training, documents) VALUES (?, ?, ?, ?, ?)";
         let in_training = sample.in_training.map(|count| count as i64);
-        self.execute(sql, params![run, key, sample.source_stamp, in_training, Json(&sample.documents)]).map(|_| true)
+        self.execute(sql, params![run, key, sample.source_stamp, in_training, Json(&sample.documents)]).map(drop)
     }
 
-    /// Keeps the run's samples for the losses that used them, and has new ones taken from now on.
-    pub fn retire_samples(&self, run: i64) -> Result<()> {
-        self.execute("UPDATE samples SET sample_key = NULL WHERE run_id = ?", [run]).map(drop)
-    }
-
-    pub fn add_loss(&self, run: i64, checkpoint: i64, split: &Split, scored: &Scored, setup: &Setup) -> Result<()> {
+    pub(super) fn add_protocol(
+        &self,
+        run: RunId,
+        sample: SampleKey,
+        protocol: Protocol,
+        about: &ProtocolRecord,
+        units: &[Unit],
+    ) -> Result<()> {
         let shape: Vec<_> =
-            scored.units.iter().map(|unit| (unit.document, unit.tokens, unit.bytes, unit.characters)).collect();
+            units.iter().map(|unit| (unit.document, unit.tokens, unit.bytes, unit.characters)).collect();
         let sql =
             "INSERT OR IGNORE INTO protocols SELECT ?, id, ?, ?, ?, ? FROM samples WHERE run_id = ? AND sample_key = ?";
-        self.execute(
-            sql,
-            params![
-                scored.protocol,
-                scored.text_hash,
-                scored.context as i64,
-                setup.chance_loss,
-                Json(shape),
-                run,
-                split.sample_key
-            ],
-        )?;
+        let values =
+            params![protocol, about.text_hash, about.context as i64, about.chance_loss, Json(shape), run, sample];
+        self.execute(sql, values).map(drop)
+    }
 
-        let figures = stats::figures(&scored.units);
-        let [documents, tokens, bytes, characters] =
-            [figures.documents, figures.tokens, figures.bytes, figures.characters].map(|count| count as i64);
+    pub(super) fn add_loss(&self, checkpoint: CheckpointId, set: &SetKey, loss: &Loss, units: &[Unit]) -> Result<()> {
+        let figures = &loss.figures;
         let values = params![
             checkpoint,
-            split.name,
-            split.recipe,
-            scored.protocol,
-            documents,
-            tokens,
-            bytes,
-            characters,
+            set.name,
+            set.recipe,
+            loss.protocol,
+            figures.documents as i64,
+            figures.tokens as i64,
+            figures.bytes as i64,
+            figures.characters as i64,
             figures.loss,
             figures.perplexity,
             figures.bpb,
@@ -109,31 +66,41 @@ impl Store {
             figures.perplexity_margin,
             figures.bpb_margin,
             figures.bpc_margin,
-            setup.device_name(),
-            scored.precision,
+            loss.device,
+            loss.precision,
             now()
         ];
         let id = self.insert(
             "INSERT INTO losses VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values,
         )?;
-        let nats: Vec<u8> = scored.units.iter().flat_map(|unit| unit.nats.to_le_bytes()).collect();
+        let nats: Vec<u8> = units.iter().flat_map(|unit| unit.nats.to_le_bytes()).collect();
         self.execute("INSERT INTO unit_nats VALUES (?, ?)", params![id, nats]).map(drop)
     }
 
-    /// Of the checkpoints on the curve, in step order.
-    pub fn losses(&self, run: i64) -> Result<Vec<LossRow>> {
-        let sql = "SELECT losses.id, checkpoint_id, position, protocol, documents, tokens, bytes, characters, loss, perplexity, bpb, bpc,
-                          loss_margin, perplexity_margin, bpb_margin, bpc_margin, device, precision
-                   FROM checkpoints CROSS JOIN losses ON checkpoint_id = checkpoints.id
-                   CROSS JOIN splits ON splits.run_id = ?1 AND splits.name = split AND splits.recipe = losses.recipe
-                   WHERE checkpoints.run_id = ?1 AND NOT superseded ORDER BY step";
-        self.rows(sql, [run], |row| {
+    pub(super) fn carry_loss(&self, checkpoint: CheckpointId, from: &SetKey, to: &SetKey) -> Result<()> {
+        const ORIGINAL: &str = "checkpoint_id = ?1 AND split = ?2 AND recipe = ?3";
+        let sql =
+            format!("INSERT INTO losses SELECT NULL, ?1, ?4, ?5, {FIGURES}, evaluated_at FROM losses WHERE {ORIGINAL}");
+        let id = self.insert(&sql, params![checkpoint, from.name, from.recipe, to.name, to.recipe])?;
+        let sql = format!(
+            "INSERT INTO unit_nats SELECT ?4, nats FROM losses JOIN unit_nats ON loss_id = id WHERE {ORIGINAL}"
+        );
+        self.execute(&sql, params![checkpoint, from.name, from.recipe, id]).map(drop)
+    }
+
+    /// Under every key, present or past.
+    pub(super) fn losses(&self, run: RunId) -> Result<BTreeMap<SetKey, Vec<(CheckpointId, Loss)>>> {
+        let sql = format!(
+            "SELECT split, recipe, checkpoint_id, {FIGURES}
+             FROM checkpoints CROSS JOIN losses ON checkpoint_id = checkpoints.id WHERE run_id = ?"
+        );
+        let mut filed = BTreeMap::<SetKey, Vec<_>>::new();
+        self.rows(&sql, [run], |row| {
             let mut next = Columns::of(row);
-            Ok(LossRow {
-                id: next.get()?,
-                checkpoint: next.get()?,
-                split: next.count()? as usize,
+            let key = SetKey { name: next.get()?, recipe: next.get()? };
+            let checkpoint = next.get()?;
+            let loss = Loss {
                 protocol: next.get()?,
                 figures: Figures {
                     documents: next.count()?,
@@ -151,28 +118,35 @@ impl Store {
                 },
                 device: next.get()?,
                 precision: next.get()?,
-            })
+            };
+            filed.entry(key).or_default().push((checkpoint, loss));
+            Ok(())
+        })?;
+        Ok(filed)
+    }
+
+    pub(super) fn protocols(&self, run: RunId) -> Result<Vec<(Protocol, ProtocolRecord)>> {
+        let sql = "SELECT protocol, text_hash, context, chance_loss FROM protocols WHERE protocol IN (
+                       SELECT protocol FROM checkpoints CROSS JOIN losses ON checkpoint_id = checkpoints.id WHERE run_id = ?)";
+        self.rows(sql, [run], |row| {
+            let mut next = Columns::of(row);
+            Ok((
+                next.get()?,
+                ProtocolRecord { text_hash: next.get()?, context: next.count()?, chance_loss: next.get()? },
+            ))
         })
     }
 
-    pub fn protocol(&self, protocol: &str) -> Result<ProtocolRow> {
-        let mut rows =
-            self.rows("SELECT text_hash, context, chance_loss FROM protocols WHERE protocol = ?", [protocol], |row| {
-                let mut next = Columns::of(row);
-                Ok(ProtocolRow { text_hash: next.get()?, context: next.count()?, chance_loss: next.get()? })
-            })?;
-        rows.pop().context("a loss has no protocol")
-    }
-
     /// The documents that a protocol's units index.
-    pub fn documents(&self, protocol: &str) -> Result<Vec<Document>> {
+    pub fn documents(&self, protocol: Protocol) -> Result<Vec<Document>> {
         let sql = "SELECT documents FROM protocols JOIN samples ON samples.id = sample_id WHERE protocol = ?";
         self.rows(sql, [protocol], |row| Columns::of(row).json())?.pop().context("a protocol has no sample")
     }
 
-    pub fn units(&self, loss: i64) -> Result<Vec<Unit>> {
-        let sql = "SELECT units, nats FROM losses JOIN protocols USING (protocol) JOIN unit_nats ON loss_id = losses.id WHERE losses.id = ?";
-        let mut rows = self.rows(sql, [loss], |row| {
+    pub(super) fn loss_units(&self, checkpoint: CheckpointId, set: &SetKey) -> Result<Vec<Unit>> {
+        let sql = "SELECT units, nats FROM losses JOIN protocols USING (protocol) JOIN unit_nats ON loss_id = losses.id
+                   WHERE checkpoint_id = ? AND split = ? AND recipe = ?";
+        let mut rows = self.rows(sql, params![checkpoint, set.name, set.recipe], |row| {
             let shape: Vec<(usize, u64, u64, u64)> = Columns::of(row).json()?;
             let nats: Vec<u8> = row.get(1)?;
             let unit = |((document, tokens, bytes, characters), nats): (_, &[u8; 8])| Unit {

@@ -1,82 +1,49 @@
-//! Runs, and the splits that each is scored on.
-
-use std::path::{Path, PathBuf};
+//! Runs, and the sets that each is scored on.
 
 use anyhow::Result;
-use rusqlite::params;
-use serde::{Deserialize, Serialize};
+use rusqlite::{Params, params};
 
 use super::Store;
 use super::columns::{Columns, Json, Named};
-use crate::config::Split;
-use crate::fault::Fault;
-use crate::record::{AnyPath, Facts, State, now};
-
-#[derive(Clone, Debug)]
-pub struct RunRow {
-    pub id: i64,
-    pub name: String,
-    pub path: AnyPath,
-    pub watched_since: f64,
-    pub verdict: State,
-    pub reason: String,
-    pub best_step: Option<u64>,
-    pub facts: Facts,
-    pub conditions: Conditions,
-}
-
-/// What the daemon last knew of a run, besides its results.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Conditions {
-    pub group: Option<String>,
-    pub stall_seconds: Option<u64>,
-    /// When the trainer saved its final model.
-    pub final_saved_at: Option<f64>,
-    /// Why the daemon is waiting, one entry a cause.
-    pub waiting: Vec<String>,
-    /// What is wrong with a checkpoint whose step is not known.
-    pub problem: Option<Fault>,
-    /// What the latest worker had to say.
-    pub notes: Vec<String>,
-    /// What the daemon has to say: about the pace, about edited data, about the disk.
-    pub pace_note: Option<String>,
-    pub data_notes: Vec<String>,
-    pub keep_note: Option<String>,
-    /// Whether the checkpoints record no steps, and are counted instead.
-    pub counted: bool,
-    /// The kept copy of the best checkpoint, and that checkpoint's id.
-    pub kept: Option<(AnyPath, i64)>,
-    /// The verdict and checkpoint for which `on_verdict` last fired, while the run is still in one of its states.
-    pub acted_on: Option<(State, i64)>,
-}
-
-#[derive(Clone, Debug)]
-pub struct SplitRow {
-    pub name: String,
-    pub path: AnyPath,
-    pub sample_key: String,
-    pub recipe: String,
-}
+use crate::history::{RunRecord, SetKey, SetRecord};
+use crate::record::RunId;
 
 impl Store {
-    pub fn runs(&self) -> Result<Vec<RunRow>> {
-        self.runs_where(None)
+    /// In name order.
+    pub fn runs(&self) -> Result<Vec<RunRecord>> {
+        self.runs_where("true", [])
     }
 
-    pub fn run(&self, id: i64) -> Result<RunRow> {
-        self.runs_where(Some(id))?.pop().ok_or_else(|| anyhow::anyhow!("run {id} is not in the database"))
+    pub fn run(&self, id: RunId) -> Result<Option<RunRecord>> {
+        Ok(self.runs_where("id = ?", [id])?.pop())
     }
 
-    fn runs_where(&self, id: Option<i64>) -> Result<Vec<RunRow>> {
-        let sql = "SELECT id, name, path, watched_since, verdict, reason, best_step, facts, conditions FROM runs WHERE ?1 IS NULL OR id = ?1 ORDER BY name";
-        self.rows(sql, [id], |row| {
+    pub fn runs_to_forget(&self) -> Result<Vec<RunId>> {
+        self.rows("SELECT id FROM runs WHERE forgetting", [], |row| row.get(0))
+    }
+
+    /// Those whose copies are still laid out as format 1 had them.
+    pub fn runs_with_old_copies(&self) -> Result<Vec<RunId>> {
+        let sql = "SELECT id FROM runs WHERE json_extract(conditions, '$.keeping.format_1')
+                   AND json_extract(conditions, '$.keeping.folder') IS NOT NULL";
+        self.rows(sql, [], |row| row.get(0))
+    }
+
+    fn runs_where(&self, condition: &str, parameters: impl Params) -> Result<Vec<RunRecord>> {
+        let sql = format!(
+            "SELECT id, name, path, watched_since, displaced, watched, forgetting, verdict, reason, best_step, facts, conditions
+             FROM runs WHERE {condition} ORDER BY name"
+        );
+        self.rows(&sql, parameters, |row| {
             let mut next = Columns::of(row);
-            Ok(RunRow {
+            Ok(RunRecord {
                 id: next.get()?,
                 name: next.get()?,
-                path: next.get()?,
+                folder: next.get()?,
                 watched_since: next.get()?,
+                displaced: next.get()?,
+                watched: next.get()?,
+                forgetting: next.get()?,
                 verdict: next.named()?,
                 reason: next.get()?,
                 best_step: next.optional_count()?,
@@ -86,76 +53,81 @@ impl Store {
         })
     }
 
-    /// The run at this canonical path, added if it is new. Its name must tell it from `others` too, and never changes.
-    pub fn run_at(&self, path: &Path, others: &[PathBuf]) -> Result<RunRow> {
-        let known = self.runs()?;
-        if let Some(run) = known.iter().find(|run| *run.path == *path) {
-            return Ok(run.clone());
-        }
-        let rivals: Vec<&Path> = known
-            .iter()
-            .map(|run| &*run.path)
-            .chain(others.iter().map(PathBuf::as_path))
-            .filter(|other| *other != path)
-            .collect();
-        let endings = path.ancestors().skip(1).filter_map(|above| path.strip_prefix(above).ok());
-        let names = endings
-            .filter(|ending| !rivals.iter().any(|other| other.ends_with(ending)))
-            .chain([path])
-            .map(|name| name.to_string_lossy().into_owned());
-        // Two paths that are not UTF-8 can read the same.
-        let numbered = (2..).map(|number| format!("{} ({number})", path.display()));
-        let name = names.chain(numbered).find(|name| known.iter().all(|run| run.name != *name));
-        self.run(self.insert(
-            "INSERT INTO runs (name, path, watched_since) VALUES (?, ?, ?)",
-            params![name, AnyPath(path.to_owned()), now()],
-        )?)
+    pub(super) fn save_run(&self, run: &RunRecord) -> Result<()> {
+        let sql = "INSERT INTO runs (id, name, path, watched_since, displaced, watched, verdict, reason, best_step, facts, conditions)
+                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11)
+                   ON CONFLICT (id) DO UPDATE SET (name, path, displaced, watched, verdict, reason, best_step, facts, conditions)
+                   = (?2, ?3, ?5, ?6, ?7, ?8, ?9, ?10, ?11)";
+        let values = params![
+            run.id,
+            run.name,
+            run.folder,
+            run.watched_since,
+            run.displaced,
+            run.watched,
+            Named(run.verdict),
+            run.reason,
+            run.best_step.map(|step| step as i64),
+            Json(&run.facts),
+            Json(&run.conditions)
+        ];
+        self.execute(sql, values).map(drop)
     }
 
-    pub fn save_run(&self, run: &RunRow) -> Result<()> {
-        let sql = "UPDATE runs SET (verdict, reason, best_step, facts, conditions) = (?2, ?3, ?4, ?5, ?6)
-                   WHERE id = ?1 AND (verdict, reason, best_step, facts, conditions) IS NOT (?2, ?3, ?4, ?5, ?6)";
-        let best_step = run.best_step.map(|step| step as i64);
-        self.execute(
-            sql,
-            params![run.id, Named(run.verdict), run.reason, best_step, Json(&run.facts), Json(&run.conditions)],
-        )
-        .map(drop)
-    }
-
-    /// Removes a run under which nothing was ever found, such as a folder that turned out to hold several runs.
-    pub fn drop_run_if_empty(&self, id: i64) -> Result<bool> {
-        if !self.checkpoints(id)?.is_empty() {
-            return Ok(false);
+    /// With all that belongs to it alone.
+    pub(super) fn drop_run(&self, run: RunId) -> Result<()> {
+        const ITS_CHECKPOINTS: &str = "checkpoint_id IN (SELECT id FROM checkpoints WHERE run_id = ?1)";
+        let statements = [
+            format!("DELETE FROM unit_nats WHERE loss_id IN (SELECT id FROM losses WHERE {ITS_CHECKPOINTS})"),
+            format!(
+                "DELETE FROM task_outcomes WHERE result_id IN (SELECT id FROM task_results WHERE {ITS_CHECKPOINTS})"
+            ),
+            format!("DELETE FROM losses WHERE {ITS_CHECKPOINTS}"),
+            format!("DELETE FROM task_results WHERE {ITS_CHECKPOINTS}"),
+            format!("DELETE FROM generations WHERE {ITS_CHECKPOINTS}"),
+            format!("DELETE FROM trainer_log WHERE {ITS_CHECKPOINTS}"),
+            "DELETE FROM protocols WHERE sample_id IN (SELECT id FROM samples WHERE run_id = ?1)
+             AND protocol NOT IN (SELECT protocol FROM losses)"
+                .into(),
+            // Runs that were scored on the same tokens share the sample of the first of them.
+            "UPDATE samples SET sample_key = NULL, run_id = (
+                 SELECT checkpoints.run_id FROM protocols JOIN losses USING (protocol)
+                 JOIN checkpoints ON checkpoints.id = checkpoint_id WHERE sample_id = samples.id)
+             WHERE run_id = ?1 AND id IN (SELECT sample_id FROM protocols)"
+                .into(),
+        ];
+        for sql in statements {
+            self.execute(&sql, [run])?;
         }
-        self.set_splits(id, &[])?;
-        self.set_tasks(id, &[])?;
-        self.execute("DELETE FROM runs WHERE id = ?", [id]).map(|count| count > 0)
+        for table in ["samples", "checkpoints", "prompts", "splits", "tasks"] {
+            self.execute(&format!("DELETE FROM {table} WHERE run_id = ?"), [run])?;
+        }
+        self.execute("DELETE FROM task_items WHERE protocol NOT IN (SELECT protocol FROM task_results)", [])?;
+        self.execute("DELETE FROM runs WHERE id = ?", [run]).map(drop)
     }
 
     /// The validation sets in order, then the training set.
-    pub fn splits(&self, run: i64) -> Result<Vec<SplitRow>> {
+    pub(super) fn sets(&self, run: RunId) -> Result<Vec<SetRecord>> {
         self.rows(
-            "SELECT name, path, sample_key, recipe FROM splits WHERE run_id = ? ORDER BY position",
+            "SELECT name, recipe, path, sample_key FROM splits WHERE run_id = ? ORDER BY position",
             [run],
-            |row| Ok(SplitRow { name: row.get(0)?, path: row.get(1)?, sample_key: row.get(2)?, recipe: row.get(3)? }),
+            |row| {
+                let mut next = Columns::of(row);
+                Ok(SetRecord {
+                    key: SetKey { name: next.get()?, recipe: next.get()? },
+                    path: next.get()?,
+                    sample_key: next.get()?,
+                })
+            },
         )
     }
 
-    pub fn set_splits(&self, run: i64, splits: &[Split]) -> Result<()> {
-        let stored = self.splits(run)?;
-        if stored
-            .iter()
-            .map(|split| (&split.name, &split.recipe))
-            .eq(splits.iter().map(|split| (&split.name, &split.recipe)))
-        {
-            return Ok(());
-        }
+    pub(super) fn set_sets(&self, run: RunId, sets: &[SetRecord]) -> Result<()> {
         self.execute("DELETE FROM splits WHERE run_id = ?", [run])?;
-        for (split, position) in splits.iter().zip(0..) {
+        for (set, position) in sets.iter().zip(0..) {
             self.execute(
                 "INSERT INTO splits VALUES (?, ?, ?, ?, ?, ?)",
-                params![run, position, split.name, split.path, split.sample_key, split.recipe],
+                params![run, position, set.key.name, set.path, set.sample_key, set.key.recipe],
             )?;
         }
         Ok(())

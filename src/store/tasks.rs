@@ -5,70 +5,56 @@ use rusqlite::params;
 
 use super::Store;
 use super::columns::{Columns, Json};
-use crate::job::{Setup, TaskOrder};
-use crate::record::{Baseline, Outcome, Question, TaskFigures, TaskResult, now};
-use crate::stats;
-
-/// A result of one of the run's present tasks.
-#[derive(Clone, Debug)]
-pub struct TaskRow {
-    pub id: i64,
-    pub checkpoint: i64,
-    pub name: String,
-    pub protocol: String,
-    pub figures: TaskFigures,
-    pub baseline: Option<Baseline>,
-}
+use crate::history::{Computed, TaskKey, TaskScore};
+use crate::record::{Outcome, Question, RunId, TaskFigures, TaskResult, now};
 
 impl Store {
-    pub fn set_tasks(&self, run: i64, orders: &[TaskOrder]) -> Result<()> {
-        let stored: Vec<String> =
-            self.rows("SELECT recipe FROM tasks WHERE run_id = ? ORDER BY position", [run], |row| row.get(0))?;
-        if stored.iter().ne(orders.iter().map(|order| &order.key)) {
-            self.execute("DELETE FROM tasks WHERE run_id = ?", [run])?;
-            for (order, position) in orders.iter().zip(0..) {
-                self.execute("INSERT INTO tasks VALUES (?, ?, ?, ?)", params![run, position, order.name, order.key])?;
-            }
+    pub(super) fn tasks(&self, run: RunId) -> Result<Vec<TaskKey>> {
+        let sql = "SELECT name, recipe FROM tasks WHERE run_id = ? ORDER BY position";
+        self.rows(sql, [run], |row| Ok(TaskKey { name: row.get(0)?, recipe: row.get(1)? }))
+    }
+
+    pub(super) fn set_tasks(&self, run: RunId, tasks: &[TaskKey]) -> Result<()> {
+        self.execute("DELETE FROM tasks WHERE run_id = ?", [run])?;
+        for (task, position) in tasks.iter().zip(0..) {
+            self.execute("INSERT INTO tasks VALUES (?, ?, ?, ?)", params![run, position, task.name, task.recipe])?;
         }
         Ok(())
     }
 
-    pub fn add_task_result(&self, checkpoint: i64, result: &TaskResult, setup: &Setup) -> Result<()> {
+    pub(super) fn add_task_result(&self, score: &TaskScore, result: &TaskResult, computed: &Computed) -> Result<()> {
         self.execute(
             "INSERT OR IGNORE INTO task_items VALUES (?, ?)",
             params![result.protocol, Json(&result.questions)],
         )?;
-        let figures = stats::tasks::figures(result);
+        let figures = &score.figures;
         let values = params![
-            checkpoint,
+            score.checkpoint,
             result.name,
             result.key,
             result.protocol,
             figures.n as i64,
             result.shots as i64,
             figures.settings,
-            Json(figures.measures),
+            Json(&figures.measures),
             result.baseline.map(Json),
-            setup.device_name(),
-            setup.precision,
+            computed.device,
+            computed.precision,
             now()
         ];
         let id = self.insert("INSERT INTO task_results VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
         self.execute("INSERT INTO task_outcomes VALUES (?, ?)", params![id, Json(&result.outcomes)]).map(drop)
     }
 
-    /// Of the checkpoints on the curve, in order of step and then of task.
-    pub fn task_results(&self, run: i64) -> Result<Vec<TaskRow>> {
-        let sql = "SELECT task_results.id, checkpoint_id, task, protocol, n, shots, settings, measures, baseline
-                   FROM tasks CROSS JOIN checkpoints ON checkpoints.run_id = ?1 AND NOT superseded
-                   CROSS JOIN task_results ON checkpoint_id = checkpoints.id AND task_results.recipe = tasks.recipe
-                   WHERE tasks.run_id = ?1 ORDER BY step, position";
+    /// Of every task, present or past.
+    pub(super) fn task_scores(&self, run: RunId) -> Result<Vec<TaskScore>> {
+        let sql = "SELECT checkpoint_id, task, recipe, protocol, n, shots, settings, measures, baseline
+                   FROM checkpoints CROSS JOIN task_results ON checkpoint_id = checkpoints.id WHERE run_id = ?";
         self.rows(sql, [run], |row| {
             let mut next = Columns::of(row);
-            Ok(TaskRow {
-                id: next.get()?,
+            Ok(TaskScore {
                 checkpoint: next.get()?,
-                name: next.get()?,
+                task: TaskKey { name: next.get()?, recipe: next.get()? },
                 protocol: next.get()?,
                 figures: TaskFigures {
                     n: next.count()? as usize,
@@ -86,8 +72,9 @@ impl Store {
         self.rows(sql, [protocol], |row| Columns::of(row).json())?.pop().context("a task has no items")
     }
 
-    pub fn outcomes(&self, result: i64) -> Result<Vec<Outcome>> {
-        let sql = "SELECT outcomes FROM task_outcomes WHERE result_id = ?";
-        self.rows(sql, [result], |row| Columns::of(row).json())?.pop().context("a task's result has no outcomes")
+    pub fn outcomes(&self, score: &TaskScore) -> Result<Vec<Outcome>> {
+        let sql = "SELECT outcomes FROM task_results JOIN task_outcomes ON result_id = id WHERE checkpoint_id = ? AND recipe = ?";
+        let mut rows = self.rows(sql, params![score.checkpoint, score.task.recipe], |row| Columns::of(row).json())?;
+        rows.pop().context("a task's result has no outcomes")
     }
 }

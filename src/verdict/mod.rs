@@ -45,6 +45,9 @@ pub struct Judge {
     streaks: [usize; 3],
     /// The last verdict that finite losses gave.
     last: (State, String),
+    /// What is known of the run from losses that cannot be compared with these: its noise, and how many more it had.
+    recalled_noise: f64,
+    unseen: usize,
 }
 
 /// `now / then − 1`
@@ -68,8 +71,29 @@ fn meanwhile(train_change: Option<f64>) -> String {
 
 impl Judge {
     pub fn new(thresholds: Thresholds, rescored_train: bool) -> Self {
-        let (points, vals, last) = (Vec::new(), Vec::new(), (State::Unknown, "there is no validation loss".into()));
-        Self { thresholds, rescored_train, points, vals, best: 0, lowest_train: f64::INFINITY, streaks: [0; 3], last }
+        Self {
+            thresholds,
+            rescored_train,
+            points: Vec::new(),
+            vals: Vec::new(),
+            best: 0,
+            lowest_train: f64::INFINITY,
+            streaks: [0; 3],
+            last: (State::Unknown, "there is no validation loss".into()),
+            recalled_noise: 0.0,
+            unseen: 0,
+        }
+    }
+
+    /// After a change of settings only a few checkpoints can be scored again, and the lucky best is among them. Their
+    /// rise is then held to the bar that the run's earlier `losses` set, of which `unseen` have no point now.
+    pub fn recall(&mut self, losses: &[f64], unseen: usize) {
+        self.recalled_noise = noise::level(losses);
+        self.unseen = unseen;
+    }
+
+    pub fn best_step(&self) -> Option<u64> {
+        self.points.get(self.best).map(|best| best.step)
     }
 
     pub fn next(&mut self, point: Point, paired_error: PairedError) -> Verdict {
@@ -89,12 +113,12 @@ impl Judge {
                 self.points.push(point);
                 self.vals.push(val);
                 self.best = if val < self.vals[self.best] { self.vals.len() - 1 } else { self.best };
-                let noise = noise::level(&self.vals);
+                let noise = noise::level(&self.vals).max(self.recalled_noise);
                 self.last = self.rise(point, val, noise, paired_error).unwrap_or_else(|| self.trend(point, val, noise));
             }
             self.last.clone()
         };
-        Verdict { state, reason, best_step: self.points.get(self.best).map(|best| best.step) }
+        Verdict { state, reason, best_step: self.best_step() }
     }
 
     /// The state of a run that is above its best; none if it is not.
@@ -120,7 +144,7 @@ impl Judge {
         }
         let [above, high, blown] = self.streaks;
 
-        let stands_out = above > 0 && noise::rise_stands_out(&self.vals, self.best, noise);
+        let stands_out = above > 0 && noise::rise_stands_out(&self.vals, self.best, noise, self.unseen);
         let train_fell = train_change.is_some_and(|change| change < -limits.train_fall);
         // A state holds until the rise is under half of what began it. One noisy loss does not end an alert.
         let holds = |state: State, threshold: f64| self.last.0 == state && rise >= threshold / 2.0;

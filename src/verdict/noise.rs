@@ -30,11 +30,13 @@ pub fn level(losses: &[f64]) -> f64 {
     from_bends.max(median(steps.collect()).filter(|_| latest.len() == WINDOW).unwrap_or(0.0) / 0.954)
 }
 
-/// Whether the latest losses stand higher than those around the best by more than noise would put them.
-pub fn rise_stands_out(losses: &[f64], best: usize, noise: f64) -> bool {
+/// Whether the latest losses stand higher than those around the best by more than noise would put them. `unseen` more
+/// were taken that are not among them.
+pub fn rise_stands_out(losses: &[f64], best: usize, noise: f64, unseen: usize) -> bool {
     let (count, age) = (losses.len(), losses.len() - 1 - best);
     // The best of many noisy losses is a lucky one, and each later loss is another chance of an unlucky one.
-    let deviations = ((1.0 + age as f64).log2() + 2.0 * (count as f64 / SHORT_RUN).max(1.0).log2()).min(MAX_DEVIATIONS);
+    let (later_chances, all_chances) = ((1 + age + unseen) as f64, (count + unseen) as f64);
+    let deviations = (later_chances.log2() + 2.0 * (all_chances / SHORT_RUN).max(1.0).log2()).min(MAX_DEVIATIONS);
     SPANS.into_iter().filter(|&span| span <= age && 2 * span <= count).any(|span| {
         let mean = |start: usize| losses[start..start + span].iter().sum::<f64>() / span as f64;
         let around_best = ((best + 1).saturating_sub(span)..=best.min(count - 2 * span)).map(mean).reduce(f64::min);

@@ -2,6 +2,7 @@
 //! each read opens the file and closes it again, so no handle or mapping outlives it.
 
 mod dcp;
+mod identity;
 mod safetensors;
 mod stored;
 mod torch;
@@ -9,9 +10,8 @@ mod torch;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use rayon::prelude::*;
-use xxhash_rust::xxh3::Xxh3;
 
+pub use identity::{architecture, content_hash, content_hash_on_this_thread, fingerprint};
 pub use stored::{Dtype, Stored};
 
 use crate::fault::refuse;
@@ -44,16 +44,4 @@ pub fn open(checkpoint: &Checkpoint) -> Result<Tensors> {
         }
     }
     Ok(tensors)
-}
-
-/// A hash of names and values, the same however the tensors are split over files.
-pub fn content_hash(tensors: &Tensors) -> Result<String> {
-    let each = tensors.par_iter().map(|(name, stored)| {
-        let mut hasher = Xxh3::new();
-        for rows in stored.row_blocks(1) {
-            hasher.update(&stored.read_rows(rows)?);
-        }
-        Ok((name, hasher.digest()))
-    });
-    Ok(crate::record::digest(&each.collect::<Result<Vec<_>>>()?))
 }

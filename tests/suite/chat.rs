@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use stepwatch::config::{Section, Settings, Turns};
 use stepwatch::eval::Subject;
+use stepwatch::job::ModelPart;
 use stepwatch::record::Document;
 use stepwatch::text::Tokenizer;
 use stepwatch::text::windows::Encoded;
@@ -11,7 +12,7 @@ use crate::support::*;
 
 fn tokenizer_of(checkpoint: &std::path::Path) -> Tokenizer {
     let settings = Settings::new(&Section::default()).unwrap();
-    Subject::open(checkpoint, checkpoint, &settings, false).unwrap().tokenizer(&settings).unwrap()
+    Subject::open(checkpoint, checkpoint, &settings, ModelPart::Whole).unwrap().tokenizer(&settings).unwrap()
 }
 
 fn encode(tokenizer: &Tokenizer, messages: &Value) -> (Vec<u32>, Vec<bool>) {

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use serde_json::{Value, json};
 
 use crate::support::*;
-use crate::watching::nanogpt_at;
+use crate::watching::{nanogpt_at, worse_nanogpt_at};
 
 fn verdicts(judged: &Value) -> Vec<(u64, &str)> {
     judged["checkpoints"]
@@ -167,7 +167,7 @@ fn the_best_outlives_its_original_with_its_tokenizer_and_without_the_optimizer()
     assert!(!scene.path("state/kept/out/best/optimizer.pt").exists());
     fs::remove_dir_all(scene.path("out")).unwrap();
     assert_close(&json!(kept_loss(&scene)), expected(88, "val_loss"));
-    assert_eq!(stepwatch::files::children(&scene.path("state/kept/out/copies")).len(), 1);
+    assert!(stepwatch::files::children(&scene.path("state/kept/out/copies")).is_empty());
 }
 
 #[test]
@@ -192,36 +192,36 @@ fn a_file_that_is_overwritten_is_copied_and_never_linked() {
     let scene = Scene::new();
     copy(fixture("nanogpt-char/data"), scene.path("data"));
     let loss = |name: &str| read_json(fixture(name).join("expected.json"))["totals"]["loss"].as_f64().unwrap();
-    let mut names = ["nanogpt-char", "nanogpt-char-compiled-bias"];
-    names.sort_by(|a, b| loss(a).total_cmp(&loss(b)));
-    for (name, step) in names.into_iter().zip([300, 400]) {
-        scene.write("out/ckpt.pt", nanogpt_at(name, step));
+    for bytes in [nanogpt_at("nanogpt-char", 300), worse_nanogpt_at(400)] {
+        scene.write("out/ckpt.pt", bytes);
         scene.once("out --val val.jsonl --prompts none");
         assert_eq!(fs::metadata(scene.path("out/ckpt.pt")).unwrap().nlink(), 1);
     }
     fs::remove_dir_all(scene.path("data")).unwrap();
-    assert_close(&json!(kept_loss(&scene)), loss(names[0]));
+    assert_close(&json!(kept_loss(&scene)), loss("nanogpt-char"));
 }
 
 #[test]
-fn two_checkpoints_are_held_while_behind_and_a_third_is_missed() {
-    let scene = Scene::with_steps(&[22, 44, 88]);
+fn checkpoints_are_held_while_behind_and_one_that_was_not_is_missed() {
+    let scene = Scene::with_steps(&[22]);
     // A launcher that stands in a queue until it is told to go.
     scene.write("watch.yaml", r#"{dir: out, val: val.jsonl, prompts: none, launcher: [sh, -c, 'until [ -e go ]; do sleep 0.1; done; exec "$@"', sh]}"#);
+    let copies = || scene.status()["kept"].as_array().map_or(0, Vec::len);
+    let mut daemon = scene.watch("--config watch.yaml");
+    wait_for("the first copy", || (copies() == 1).then_some(()));
+    daemon.stop();
+    fs::remove_dir_all(scene.path("state/kept/out/copies/step-22")).unwrap();
+    fs::remove_dir_all(scene.path("out/checkpoint-22")).unwrap();
+
+    [44, 88, 110].into_iter().for_each(|step| scene.save(step, step));
     let daemon = scene.watch("--config watch.yaml");
-    let copies = || {
-        stepwatch::files::children(&scene.path("state/kept/out/copies"))
-            .iter()
-            .filter(|copy| !copy.ends_with("draft"))
-            .count()
-    };
-    wait_for("two copies", || (copies() == 2).then_some(()));
-    fs::remove_dir_all(scene.path("out")).unwrap();
+    wait_for("three copies", || (copies() == 3).then_some(()));
     wait_for("the miss", || {
         daemon.metric(r#"checkpoints_skipped_total{run="out",reason="vanished"}"#).filter(|&count| count == 1.0)
     });
+    fs::remove_dir_all(scene.path("out")).unwrap();
     scene.write("go", "");
-    let wanted = [(22, "missed".into()), (44, "evaluated".into()), (88, "evaluated".into())];
+    let wanted = [(22, "missed".into()), (44, "evaluated".into()), (88, "evaluated".into()), (110, "evaluated".into())];
     let run = wait_for("the held ones", || Some(scene.status()).filter(|run| states(run) == wanted));
     assert_scored_as(&run, 44, 44);
     wait_for("only the best to stay", || (copies() == 1).then_some(()));
@@ -233,8 +233,8 @@ fn copies_are_given_up_to_leave_the_trainer_room() {
     let scene = Scene::with_steps(&[88]);
     scene.once("out --val val.jsonl --prompts none");
     assert!(kept_loss(&scene).is_some());
-    // A sparse optimizer file, such that two checkpoints like this one would not fit.
-    let about = stepwatch::store::file_system(&scene.path("")).unwrap();
+    // A sparse optimizer file, such that another checkpoint like this one would not fit.
+    let about = stepwatch::files::file_system(&scene.path("")).unwrap();
     scene.save(110, 110);
     fs::File::create(scene.path("out/checkpoint-110/optimizer.pt"))
         .unwrap()
@@ -243,7 +243,7 @@ fn copies_are_given_up_to_leave_the_trainer_room() {
     let run = scene.once("out --val val.jsonl --prompts none");
     assert_has(run["notes"].to_string(), "given up");
     assert!(run["best_path"].as_str().unwrap().ends_with("out/checkpoint-88"));
-    assert!(stepwatch::files::children(&scene.path("state/kept/out/copies")).is_empty());
+    assert!(!scene.path("state/kept/out/best").exists());
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use stepwatch::config::{DeviceChoice, Section, Settings, Turns};
 use stepwatch::eval::{Builtin, Detail, Predictor, Subject};
+use stepwatch::job::ModelPart;
 use stepwatch::model::{Demand, Model, Plan, device};
 use stepwatch::record::{AnyPath, Document};
 use stepwatch::text::windows::Encoded;
@@ -22,7 +23,7 @@ pub fn token_losses(
     device: DeviceChoice,
 ) -> (Vec<u32>, Vec<f32>) {
     let settings = Settings::new(section).unwrap();
-    let subject = Subject::open(checkpoint, checkpoint, &settings, false).unwrap();
+    let subject = Subject::open(checkpoint, checkpoint, &settings, ModelPart::Whole).unwrap();
     let encoded =
         Encoded::new(&Document::Text(text.into()), &subject.tokenizer(&settings).unwrap(), Turns::All).unwrap();
     let (spec, chosen) = (subject.spec().unwrap(), device::choose(device, false, 0).unwrap());

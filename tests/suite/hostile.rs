@@ -8,6 +8,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::json;
 use stepwatch::config::{Section, Settings};
 use stepwatch::eval::Subject;
+use stepwatch::job::ModelPart;
 use stepwatch::record::AnyPath;
 use stepwatch::text::corpus::{Corpus, Sink};
 
@@ -127,7 +128,7 @@ fn mutated_files_never_panic() {
         let (path, model_config) = (scene.path(path), config.map(|config| AnyPath(scene.path(config))));
         Box::new(move || {
             let settings = Settings::new(&Section { model_config: model_config.clone(), ..Section::default() })?;
-            let subject = Subject::open(&path, &path, &settings, false)?;
+            let subject = Subject::open(&path, &path, &settings, ModelPart::Whole)?;
             stepwatch::weights::content_hash(&subject.own_tensors()?)?;
             subject.spec()?;
             subject.tokenizer(&settings)?.encode("The baker 12").map(drop)

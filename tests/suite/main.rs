@@ -1,5 +1,6 @@
 //! Tests of the real binary and of the forward pass. Those marked `ignore` need outside parts, which `.ci/run` installs.
 
+mod acting;
 mod chat;
 mod commands;
 mod data;
@@ -7,6 +8,8 @@ mod decisions;
 mod faults;
 mod fixtures;
 mod hostile;
+mod identity;
+mod keeping;
 mod models;
 mod processes;
 mod score;
@@ -14,6 +17,7 @@ mod service;
 mod slurm;
 mod storage;
 mod structure;
+mod stuck;
 mod support;
 mod tasks;
 mod watching;

@@ -136,3 +136,23 @@ fn workers_run_side_by_side_and_waiting_in_a_queue_is_not_a_hang() {
     scene.write("go", "");
     scene.assert_settles(&[(22, 22), (44, 44), (66, 66)], 0);
 }
+
+#[test]
+fn a_launcher_still_finds_the_binary_after_an_upgrade_and_one_that_cannot_work_says_so() {
+    let scene = Scene::with_steps(&[22]);
+    scene.write("watch.yaml", "launcher: [env]");
+    let install = || scene.shell(&format!("cp {BINARY} new && mv new stepwatch"));
+    install();
+    let mut command = std::process::Command::new(scene.path("stepwatch"));
+    command.args(format!("watch {SCORING} --config watch.yaml --state state --listen 127.0.0.1:0").split(' '));
+    let daemon = scene.start(command.current_dir(scene.path("")));
+    scene.assert_settles(&[(22, 22)], 0);
+    install();
+    scene.save(44, 44);
+    scene.assert_settles(&[(22, 22), (44, 44)], 0);
+    assert!(!daemon.log().contains("failed"));
+
+    let mut worker = std::process::Command::new("sh");
+    let answer = Finished::of(worker.args(["-c", r#"echo '{"format": 1}' | "$0" worker"#, BINARY])).stdout;
+    assert_has(answer, "restart the daemon");
+}

@@ -6,10 +6,10 @@ use std::process::Command;
 
 use crate::support::*;
 
-struct Mount(PathBuf);
+pub struct Mount(PathBuf);
 
 impl Mount {
-    fn new(at: PathBuf, command: &mut Command) -> Self {
+    pub fn new(at: PathBuf, command: &mut Command) -> Self {
         fs::create_dir_all(&at).unwrap();
         Finished::of(command.arg(&at)).ok();
         Self(at)
@@ -79,8 +79,52 @@ fn a_database_from_a_newer_version_is_refused_untouched() {
         scene.run(command).refused(1, &["newer stepwatch", "99"]);
     }
     assert_eq!(fs::read(scene.path("state/stepwatch.db")).unwrap(), before);
-    scene.write("state/stepwatch.db", "some other file, long enough to have been a database's header");
-    scene.run("watch out --once").refused(1, &["stepwatch.db", "not a database"]);
+}
+
+#[test]
+fn a_damaged_database_gets_advice_and_costs_no_kept_copy() {
+    let scene = Scene::with_steps(&[88]);
+    scene.once(SCORING);
+    let mut torn = fs::read(scene.path("state/stepwatch.db")).unwrap();
+    torn[8192..].fill(0xff);
+    for bytes in [&torn[..], b"some other file, long enough to have been a database's header"] {
+        scene.write("state/stepwatch.db", bytes);
+        for command in ["watch out --once", "watch out --listen 127.0.0.1:0", "status"] {
+            scene.run(command).refused(1, &["stepwatch.db is damaged", ".recover", "move it aside"]);
+        }
+    }
+    scene.shell("mv state/stepwatch.db damaged.db && rm -r out");
+    scene.save(22, 22);
+    assert_has(scene.once(SCORING)["best_path"].to_string(), "kept/out.");
+    assert!(
+        fs::read(scene.path("state/kept/out/best/model.safetensors")).unwrap()
+            == fs::read(example(88).join("model.safetensors")).unwrap()
+    );
+}
+
+#[test]
+#[ignore = "needs root, to mount a folder read-only"]
+fn a_state_folder_on_a_read_only_mount_is_read() {
+    let scene = Scene::with_steps(&[66]);
+    scene.once(SCORING);
+    let _view =
+        Mount::new(scene.path("view"), Command::new("mount").args(["--bind", "-o", "ro"]).arg(scene.path("state")));
+    let best = || scene.json("status --state view")["runs"][0]["best_step"].take();
+    assert_eq!(best(), 66);
+
+    // While a daemon writes it, and after one was killed with results still in its log.
+    scene.save(88, 88);
+    let daemon = scene.watch(SCORING);
+    scene.wait_for_steps(&[66, 88]);
+    assert_eq!(best(), 88);
+    drop(daemon);
+    assert_eq!(best(), 88);
+    scene.shell("rm state/stepwatch.db-shm");
+    assert_eq!(best(), 88);
+
+    scene.shell("rm -r state/*");
+    copy(fixture("format-1/stepwatch.db"), scene.path("state/stepwatch.db"));
+    assert_eq!(best(), 88);
 }
 
 #[test]
@@ -167,4 +211,40 @@ fn a_database_of_format_1_opens_whole() {
             && compared["tasks"]["endings"]["gained"]["items"][0]["prompt"].is_string()
     );
     scene.run("report --out report.html").ok();
+}
+
+/// The state folder that version 0.1.0 left after the example's step 154, with only steps 132 and 154 in the run folder.
+fn state_of_format_1() -> Scene {
+    let scene = Scene::with_steps(&[132, 154]);
+    copy(fixture("format-1/state"), scene.path("state"));
+    let kept = fs::read_to_string(fixture("format-1/best.txt")).unwrap();
+    copy(example(88), scene.path("state/kept/out").join(kept.trim()));
+    std::os::unix::fs::symlink(kept.trim(), scene.path("state/kept/out/best")).unwrap();
+    scene
+}
+
+#[test]
+fn a_state_folder_of_format_1_goes_on_with_its_kept_best_in_another_place() {
+    let scene = state_of_format_1();
+    let before = snapshot(&scene.path("state/kept"));
+    assert_has(scene.status()["best_path"].to_string(), "state/kept/out/best");
+    let format = scene.database().pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
+    assert_eq!((format, snapshot(&scene.path("state/kept"))), (Ok(1), before), "reading changes nothing");
+
+    scene.save(176, 176);
+    scene.write("watch.yaml", "on_verdict: {command: [touch, fired]}");
+    let run = scene.once(&format!("{SCORING} --config watch.yaml"));
+    crate::keeping::assert_keeps_88(&scene, &run);
+    (22..=176).step_by(22).for_each(|step| assert_scored_as(&run, step, step));
+    assert_eq!((scene.names(), &run["notes"]), (vec!["out".into()], &serde_json::json!([])));
+    assert!(!scene.path("fired").exists(), "version 0.1.0 had acted on this verdict");
+}
+
+#[test]
+fn a_best_of_format_1_is_parted_from_the_trainers_files_even_if_its_run_is_not_watched() {
+    let scene = state_of_format_1();
+    scene.shell("mkdir empty && ln state/kept/out/best/model.safetensors trainers");
+    scene.once("empty");
+    scene.write("trainers", "rewritten");
+    crate::keeping::assert_keeps_88(&scene, &scene.json("status --state state")["runs"].as_array().unwrap()[1]);
 }

@@ -58,6 +58,17 @@ fn imports_point_down_the_table_and_each_crate_stays_in_its_module() {
     assert_eq!(found, order.into_iter().cloned().collect());
 }
 
+/// So that the simulation tests the very code that decides.
+#[test]
+fn decisions_touch_no_disk_clock_or_thread() {
+    let impure = r"std::(fs|time|thread|process|env|net)|\b(files|layout|weights|hub)::|\bnow\(\)|\.(exists|is_dir|is_file|metadata|canonicalize)\(|HashMap|HashSet";
+    let impure = Regex::new(impure).unwrap();
+    for file in ["src/control", "src/history"].into_iter().flat_map(|module| sources(&repo(module))) {
+        let text = std::fs::read_to_string(&file).unwrap();
+        assert_eq!(impure.find(&text).map(|found| found.as_str()), None, "{}", file.display());
+    }
+}
+
 #[test]
 fn every_link_in_the_manual_leads_somewhere() {
     let link = Regex::new(r"\]\(([^)#:]*)(?:#([^)]*))?\)").unwrap();

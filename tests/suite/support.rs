@@ -151,6 +151,35 @@ impl Scene {
         fs::write(folder.join("trainer_state.json"), state.to_string()).unwrap();
     }
 
+    /// As a checkpoint of an experiment with a log of its own, which has an entry every ten steps.
+    pub fn save_other_experiment(&self, run: &str, from: u64, step: u64) {
+        let draft = format!("draft-of-{}", run.replace('/', "-"));
+        self.save_in(&draft, from, step);
+        let name = format!("checkpoint-{step}");
+        edit_json(self.path(&draft).join(&name).join("trainer_state.json"), |state| {
+            let steps = (10..step).step_by(10).chain([step]);
+            state["log_history"] =
+                steps.map(|step| serde_json::json!({"step": step, "loss": 50.0 / step as f64})).collect();
+            state["max_steps"] = 1000.into();
+        });
+        copy(self.path(&draft).join(&name), self.path(run).join(name));
+        fs::remove_dir_all(self.path(draft)).unwrap();
+    }
+
+    /// Saves the example up to this step as a trainer with `save_total_limit=2` would, with `watch --once` after each save.
+    pub fn replay(&self, run: &str, arguments: &str, last_step: u64) {
+        for step in (22..=last_step).step_by(22) {
+            self.save_in(run, step, step);
+            let _ = fs::remove_dir_all(self.path(format!("{run}/checkpoint-{}", step.saturating_sub(44))));
+            self.once(arguments);
+        }
+    }
+
+    #[track_caller]
+    pub fn shell(&self, line: &str) {
+        Finished::of(Command::new("sh").args(["-c", line]).current_dir(self.0.path())).ok();
+    }
+
     /// `line` is split at spaces. `@` stands for the fixtures' folder.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(BINARY);
@@ -181,6 +210,12 @@ impl Scene {
     /// The first run's status, or null before there is one.
     pub fn status(&self) -> Value {
         serde_json::from_str::<Value>(&self.run("status --json").stdout).unwrap_or_default()["runs"][0].clone()
+    }
+
+    /// Those of all runs, in order.
+    pub fn names(&self) -> Vec<String> {
+        let runs = self.json("status")["runs"].take();
+        runs.as_array().unwrap().iter().map(|run| run["name"].as_str().unwrap().to_owned()).collect()
     }
 
     /// Waits until exactly these steps are on the curve, all evaluated.
@@ -366,7 +401,7 @@ impl Scene {
             Some(self.status()).filter(|run| steps.iter().all(|&pair| is_right(run, pair)) && run["backlog"] == 0)
         });
         assert_eq!(
-            (self.count("curve"), self.count("losses")),
+            (self.count("curve WHERE run = 'out'"), self.count("losses")),
             (steps.len() as i64, (steps.len() + earlier) as i64),
             "{run}"
         );

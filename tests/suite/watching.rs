@@ -69,26 +69,42 @@ pub fn nanogpt_at(name: &str, step: u16) -> Vec<u8> {
     bytes
 }
 
+/// The same run at a later step, made worse by scaling its first tensor.
+pub fn worse_nanogpt_at(step: u16) -> Vec<u8> {
+    let mut bytes = nanogpt_at("nanogpt-char", step);
+    let mut archive = zip::ZipArchive::new(std::io::Cursor::new(bytes.clone())).unwrap();
+    let tensor = archive.by_name("ckpt/data/0").unwrap();
+    let start = tensor.data_start().unwrap() as usize;
+    for value in bytes[start..start + tensor.size() as usize].as_chunks_mut().0 {
+        *value = (f32::from_le_bytes(*value) * 0.5).to_le_bytes();
+    }
+    bytes
+}
+
 #[test]
 fn a_file_overwritten_in_place_gives_one_result_a_step() {
     let scene = Scene::new();
     copy(fixture("nanogpt-char/data"), scene.path("data"));
     let daemon = scene.watch("out --val val.jsonl --prompts none");
     let loss = |name: &str| read_json(fixture(name).join("expected.json"))["totals"]["loss"].as_f64().unwrap();
-    scene.write("out/ckpt.pt", nanogpt_at("nanogpt-char", 300));
+    scene.write("out/ckpt.pt", worse_nanogpt_at(300));
     scene.wait_for_steps(&[300]);
-    let next = nanogpt_at("nanogpt-char-compiled-bias", 400);
+    let next = nanogpt_at("nanogpt-char", 400);
     scene.write("out/ckpt.pt", &next[..100_000]);
     wait_for("the note", || scene.status()["notes"].to_string().contains("cut short").then_some(()));
     scene.write("out/ckpt.pt", &next);
     let run = scene.wait_for_steps(&[300, 400]);
-    assert_close(&at(&run, 300)["splits"]["val"]["loss"], loss("nanogpt-char"));
-    assert_close(&at(&run, 400)["splits"]["val"]["loss"], loss("nanogpt-char-compiled-bias"));
+    assert!(at(&run, 300)["splits"]["val"]["loss"].as_f64().unwrap() > loss("nanogpt-char") + 0.1);
+    assert_close(&at(&run, 400)["splits"]["val"]["loss"], loss("nanogpt-char"));
 
-    // The step goes down: training was started again.
+    // The step goes down, and the trainer says that it started from scratch.
     scene.write("out/ckpt.pt", nanogpt_at("nanogpt-char", 350));
-    scene.wait_for_steps(&[300, 350]);
-    assert_eq!(scene.count("losses WHERE split = 'val'"), 3);
+    scene.wait_for_steps(&[350]);
+    // Another model with other settings is another experiment, even at a later step.
+    scene.write("out/ckpt.pt", nanogpt_at("nanogpt-char-compiled-bias", 450));
+    assert_close(&at(&scene.wait_for_steps(&[450]), 450)["splits"]["val"]["loss"], loss("nanogpt-char-compiled-bias"));
+    assert_eq!(scene.names(), ["out", "out~1", "out~2"]);
+    assert_eq!(scene.count("curve WHERE split = 'val'"), 4);
     assert!(!daemon.log().contains("failed"));
 }
 

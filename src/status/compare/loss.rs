@@ -2,15 +2,18 @@
 
 use std::f64::consts::LN_2;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::{Answer, members, name_of, spread};
+use crate::control::Records;
 use crate::fault::{fault, refuse};
+use crate::history::CheckpointState;
+use crate::record::Protocol;
 use crate::record::Unit;
 use crate::stats::{self, Ratio};
-use crate::status::{Curves, Run};
-use crate::store::{Progress, Store};
+use crate::status::Run;
+use crate::store::Store;
 
 /// Documents listed on each side.
 const MOVERS: usize = 5;
@@ -62,7 +65,7 @@ pub struct Member {
     pub context: u64,
     pub precision: String,
     #[serde(skip)]
-    scored: (String, String, String),
+    scored: (String, String, Protocol),
 }
 
 #[derive(Clone, Serialize)]
@@ -85,8 +88,11 @@ fn by_document(units: &[Unit]) -> Vec<Unit> {
 }
 
 fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Member, Vec<Unit>)> {
-    let (name, curves) = (&run.summary.name, Curves::load(store, run.summary.id)?);
-    let curve = split.map_or(curves.deciding(), |split| curves.sets.iter().find(|curve| curve.split.name == split));
+    let (name, history) = (&run.summary.name, store.history(run.summary.id)?);
+    let curve = match split {
+        Some(split) => history.curves().into_iter().find(|curve| curve.set.key.name == split),
+        None => history.deciding_curve(),
+    };
     let curve = curve.ok_or_else(|| {
         fault!(
             Other,
@@ -95,14 +101,14 @@ fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Mem
             advice = "watch it with --val"
         )
     })?;
-    let loss = run.checkpoint(Some(step)).and_then(|checkpoint| curve.losses.get(&checkpoint.id));
-    let loss = loss.ok_or_else(|| {
+    let loss = run.checkpoint(Some(step)).and_then(|checkpoint| Some((checkpoint.id, curve.get(checkpoint.id)?)));
+    let (checkpoint, loss) = loss.ok_or_else(|| {
         fault!(Other, "{name} has no result at step {step}", advice = "`stepwatch status` lists its steps")
     })?;
     if !loss.figures.bpb.is_finite() {
         refuse!(Other, "the loss of {name} at step {step} is not finite, so there is nothing to compare");
     }
-    let protocol = store.protocol(&loss.protocol)?;
+    let protocol = history.protocol(loss.protocol).context("a loss has no protocol")?;
     let member = Member {
         run: name.clone(),
         step,
@@ -110,9 +116,9 @@ fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Mem
         tokens: loss.figures.tokens,
         context: protocol.context,
         precision: loss.precision.clone(),
-        scored: (curve.split.name.clone(), protocol.text_hash, loss.protocol.clone()),
+        scored: (curve.set.key.name.clone(), protocol.text_hash.clone(), loss.protocol),
     };
-    Ok((member, store.units(loss.id)?))
+    Ok((member, store.units(checkpoint, &curve.set.key)?))
 }
 
 fn bits_per_byte(units: &[Unit]) -> Ratio {
@@ -139,7 +145,7 @@ impl Side {
 /// `split` defaults to each run's deciding set.
 pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&str>) -> Result<Comparison> {
     let side = |wanted: &str| {
-        members(runs, wanted, |checkpoint| checkpoint.state == Progress::Evaluated)?
+        members(runs, wanted, |checkpoint| checkpoint.state == CheckpointState::Evaluated)?
             .into_iter()
             .map(|(run, step)| load(store, run, step, split))
             .collect::<Result<Vec<_>>>()
@@ -180,7 +186,7 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
     let times_needed = paired.times_needed().filter(|_| answer == Answer::CannotTell);
 
     let mut moved = by_document(&changes);
-    let (documents, texts) = (moved.len(), store.documents(&protocol)?);
+    let (documents, texts) = (moved.len(), store.documents(protocol)?);
     moved.retain(|unit| unit.bytes > 0);
     let mover = |unit: &Unit| Mover {
         index: unit.document,

@@ -6,9 +6,9 @@ pub mod tasks;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Checkpoint, Named, Run};
+use super::{Checkpoint, Named, Run, run_at};
 use crate::fault::{fault, refuse};
-use crate::files;
+use crate::history::RunRecord;
 use crate::store::Store;
 
 /// What B is, against A.
@@ -60,6 +60,34 @@ pub fn compare(
     }
 }
 
+/// A side as typed on a command line, with each run's folder replaced by its name.
+pub fn with_names(store: &Store, side: &str) -> Result<String> {
+    let runs = store.runs()?;
+    let rename = |part: &str| -> Result<Option<String>> {
+        if let Some(run) = run_at(&runs, part)? {
+            return Ok(Some(run.name.clone()));
+        }
+        let Some((folder, step)) = part.rsplit_once('@') else { return Ok(None) };
+        Ok(run_at(&runs, folder)?.map(|run| format!("{}@{step}", run.name)))
+    };
+    if let Some(whole) = rename(side)? {
+        return Ok(whole);
+    }
+    let parts = side.split(',').map(|part| Ok(rename(part)?.unwrap_or(part.to_owned())));
+    Ok(parts.collect::<Result<Vec<_>>>()?.join(","))
+}
+
+/// The runs that two sides may stand for; all of them if that is none, so that a refusal can list them.
+pub fn load_sides(store: &Store, sides: [&str; 2]) -> Result<Vec<Run>> {
+    let all = store.runs()?;
+    let is_in = |side: &str, run: &RunRecord| {
+        side.contains(&run.name) || run.conditions.group.as_ref().is_some_and(|group| side.contains(group))
+    };
+    let are_known = sides.iter().all(|side| all.iter().any(|run| is_in(side, run)));
+    let wanted = all.iter().filter(|run| !are_known || sides.iter().any(|side| is_in(side, run)));
+    wanted.map(|run| Ok(Run::whole(&store.history(run.id)?, &store.state))).collect()
+}
+
 /// `wanted` is a run, a group or several runs joined by commas, then perhaps `@STEP` or `@best`.
 /// Without those, it is the latest checkpoint that `counts`.
 fn members<'a>(
@@ -68,11 +96,8 @@ fn members<'a>(
     counts: impl Fn(&Checkpoint) -> bool + Copy,
 ) -> Result<Vec<(&'a Run, u64)>> {
     let named = |name: &str| {
-        let path = files::canonical(&std::path::absolute(name).unwrap_or_default());
-        let tests: [&dyn Fn(&Run) -> bool; 3] =
-            [&|run| run.summary.name == name, &|run| run.summary.group.as_deref() == Some(name), &|run| {
-                path == std::path::Path::new(&run.summary.path)
-            }];
+        let tests: [&dyn Fn(&Run) -> bool; 2] =
+            [&|run| run.summary.name == name, &|run| run.summary.group.as_deref() == Some(name)];
         tests
             .iter()
             .map(|test| runs.iter().copied().filter(|run| test(run)).collect::<Vec<_>>())

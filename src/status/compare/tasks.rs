@@ -7,10 +7,11 @@ use serde::Serialize;
 
 use super::{Answer, members, name_of, spread};
 use crate::fault::refuse;
+use crate::history::TaskScore;
 use crate::record::{Outcome, Question};
 use crate::stats::{self, Ratio};
-use crate::status::{Checkpoint, Named, Run, Scores};
-use crate::store::{Store, TaskRow};
+use crate::status::{Checkpoint, Named, Run};
+use crate::store::Store;
 
 /// Flipped items listed on each side.
 const LISTED: usize = 200;
@@ -93,17 +94,18 @@ pub fn compare(store: &Store, runs: &[&Run], sides: [&str; 2], named: &[String])
     let load = |wanted: &str| {
         let members = members(runs, wanted, counts)?;
         let rows = |&(run, step): &(&Run, u64)| {
-            let scores = Scores::load(store, run.summary.id)?;
-            Ok(run.checkpoint(Some(step)).map_or(Vec::new(), |checkpoint| scores.of(checkpoint.id).to_vec()))
+            let history = store.history(run.summary.id)?;
+            let scores = run.checkpoint(Some(step)).map(|checkpoint| history.task_scores().of(checkpoint.id));
+            Ok(scores.into_iter().flatten().cloned().collect::<Vec<_>>())
         };
         let name = name_of(wanted, members.iter().map(|(run, step)| (run.summary.name.as_str(), *step)));
         anyhow::Ok((name, members.iter().map(rows).collect::<Result<Vec<_>>>()?))
     };
     let loaded = [load(sides[0])?, load(sides[1])?];
     let mut compared = Vec::new();
-    for task in loaded[0].1[0].iter().map(|row| &row.name).filter(|task| is_wanted(task)) {
+    for task in loaded[0].1[0].iter().map(|row| &row.task.name).filter(|task| is_wanted(task)) {
         let rows = loaded.each_ref().map(|(name, members)| {
-            let rows = members.iter().map(|rows| rows.iter().find(|row| row.name == *task));
+            let rows = members.iter().map(|rows| rows.iter().find(|row| row.task.name == *task));
             Some((name.as_str(), rows.collect::<Option<Vec<_>>>()?))
         });
         if let [Some(a), Some(b)] = rows {
@@ -139,9 +141,9 @@ fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-fn difference(store: &Store, sides: [(&str, Vec<&TaskRow>); 2]) -> Result<Difference> {
+fn difference(store: &Store, sides: [(&str, Vec<&TaskScore>); 2]) -> Result<Difference> {
     let (first, all) = (sides[0].1[0], || sides.iter().flat_map(|(_, rows)| rows));
-    let (task, figures, [a, b]) = (&first.name, &first.figures, [sides[0].0, sides[1].0]);
+    let (task, figures, [a, b]) = (&first.task.name, &first.figures, [sides[0].0, sides[1].0]);
     if let Some(other) = all().find(|row| row.protocol != first.protocol).map(|row| &row.figures) {
         let how = match (figures.shots.zip(other.shots).filter(|(a, b)| a != b), figures.n != other.n) {
             (Some((a, b)), _) => format!("different shots ({a} and {b})"),
@@ -160,7 +162,7 @@ fn difference(store: &Store, sides: [(&str, Vec<&TaskRow>); 2]) -> Result<Differ
 
     let questions = store.questions(&first.protocol)?;
     let [of_a, of_b] =
-        sides.each_ref().map(|(_, rows)| rows.iter().map(|row| store.outcomes(row.id)).collect::<Result<Vec<_>>>());
+        sides.each_ref().map(|(_, rows)| rows.iter().map(|row| store.outcomes(row)).collect::<Result<Vec<_>>>());
     let (of_a, of_b) = (of_a?, of_b?);
     let change = |(index, question): (usize, &Question)| {
         let value = |one: &Outcome| if question.bytes_and_words.is_some() { one.nats } else { f64::from(one.right) };

@@ -20,8 +20,8 @@ pub use rows::column;
 
 use crate::fault::refuse;
 use crate::files;
-use crate::layout::Stamp;
-use crate::record::Document;
+use crate::layout::Stamped;
+use crate::record::{Document, Stamp};
 
 /// The longest single row.
 const MAX_ROW_BYTES: u64 = 64 << 20;
@@ -165,8 +165,8 @@ impl Corpus {
         self.shards.iter().map(|shard| shard.bytes).sum()
     }
 
-    pub fn stamp(&self) -> String {
-        Stamp::of_files(&self.shards.iter().map(|shard| shard.path.clone()).collect::<Vec<_>>()).digest
+    pub fn stamp(&self) -> Stamp {
+        Stamped::files(&self.shards.iter().map(|shard| shard.path.clone()).collect::<Vec<_>>()).stamp
     }
 
     /// The first document, or the start of it.

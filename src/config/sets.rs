@@ -1,0 +1,66 @@
+//! The bodies of text that a run is scored on, and the hashes under which their samples and losses are filed.
+
+use serde::{Deserialize, Serialize};
+
+use super::{SampleSize, Sets, Settings, Turns};
+use crate::files;
+use crate::record::{AnyPath, Facts, Recipe, SampleKey, TRAIN};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Split {
+    pub name: String,
+    pub path: AnyPath,
+    pub size: SampleSize,
+    pub sample_key: SampleKey,
+    pub recipe: Recipe,
+}
+
+/// The settings that bear on a loss, with links in their paths resolved, so that using them reads no disk.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SetRecipes {
+    val: Vec<(String, AnyPath)>,
+    train: Option<AnyPath>,
+    size: SampleSize,
+    text_field: Option<String>,
+    context: Option<usize>,
+    turns: Turns,
+    model: serde_json::Value,
+}
+
+impl SetRecipes {
+    pub fn new(settings: &Settings) -> Self {
+        let resolved = |path: &AnyPath| AnyPath(files::canonical(path));
+        Self {
+            val: settings.val.iter().map(|(name, path)| (name.clone(), resolved(path))).collect(),
+            train: settings.train.as_ref().map(resolved),
+            size: settings.sample_bytes,
+            text_field: settings.text_field.clone(),
+            context: settings.context,
+            turns: settings.turns,
+            model: settings.model_recipe(),
+        }
+    }
+
+    /// The validation sets in order, then the training set. The trainer's own data fills in for what was not given.
+    pub fn splits(&self, facts: &Facts) -> Vec<Split> {
+        let mut splits: Vec<_> = self.val.iter().map(|(name, path)| self.split(name, path)).collect();
+        if splits.is_empty() {
+            splits.extend(facts.own_val.as_ref().map(|path| self.split(Sets::UNNAMED, path)));
+        }
+        splits.extend(self.train.as_ref().or(facts.own_train.as_ref()).map(|path| self.split(TRAIN, path)));
+        splits
+    }
+
+    pub fn recipe(&self, sample: SampleKey) -> Recipe {
+        Recipe::of(&(sample, self.context, self.turns, &self.model))
+    }
+
+    fn split(&self, name: &str, path: &AnyPath) -> Split {
+        let size = match self.size {
+            SampleSize::Bytes(bytes) if name == TRAIN => SampleSize::Bytes(bytes.div_ceil(4)),
+            size => size,
+        };
+        let sample_key = SampleKey::of(&(path, size, &self.text_field));
+        Split { name: name.to_owned(), path: path.clone(), size, sample_key, recipe: self.recipe(sample_key) }
+    }
+}

@@ -1,0 +1,248 @@
+//! When `on_verdict` fires, and seeing each firing through to its webhook and its command.
+
+use std::collections::BTreeMap;
+
+use super::backlog::Need;
+use super::folder::Folder;
+use super::run::Run;
+use super::{Delivery, Mode};
+use crate::config::Hook;
+use crate::history::{Acted, CheckpointRecord, History, Notice};
+use crate::record::{State, digest};
+
+/// Seconds after each failed try of a webhook. The last stands for all later ones.
+const WEBHOOK_WAITS: [f64; 7] = [1.0, 2.0, 5.0, 15.0, 60.0, 300.0, 600.0];
+
+/// Tries in all, which take about a day; and tries in a row for `--once`.
+const WEBHOOK_TRIES: u32 = 150;
+const TRIES_FOR_ONCE: u32 = 3;
+
+/// The command may stop the daemon, so the webhook goes first, for up to this many seconds.
+const WEBHOOK_HEAD_START: f64 = 5.0;
+
+#[derive(Default)]
+pub struct Alerting {
+    /// Checkpoints up to this step were waiting when the daemon came to the run, and a verdict must take them all in.
+    horizon: u64,
+    /// Whether the hook would fire, but for the copy of the best.
+    pub awaits_copy: bool,
+    /// By notice.
+    deliveries: BTreeMap<String, Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// When its verdict was found to stand, by this process. An older process's command may be out of date.
+    confirmed_at: Option<f64>,
+    next_post: f64,
+    posts: u32,
+    is_posting: bool,
+    is_executing: bool,
+}
+
+impl Alerting {
+    pub fn wait_for_all_of(&mut self, history: &History) {
+        self.horizon = history.on_curve().next_back().map_or(0, |newest| newest.step);
+    }
+
+    /// Whether a delivery is under way or is to be tried.
+    pub fn is_active(&self, history: &History, mode: Mode) -> bool {
+        history.run.conditions.alerts.outbox.iter().any(|notice| {
+            let Some(progress) = self.deliveries.get(&notice.id) else { return false };
+            let has_tries_left = mode == Mode::Watch || progress.posts < TRIES_FOR_ONCE;
+            progress.is_posting
+                || notice.webhook_due && has_tries_left
+                || notice.command_due && progress.confirmed_at.is_some()
+        })
+    }
+}
+
+/// The latest verdict, if the hook would act on it once all before it are scored.
+fn unanswered<'a>(run: &'a Run, hook: &Hook) -> Option<&'a CheckpointRecord> {
+    let history = &run.history;
+    let latest = history.get(run.judging.latest?).filter(|latest| !latest.superseded)?;
+    let state = latest.verdict.filter(|state| hook.states.contains(state))?;
+    let alerts = &history.run.conditions.alerts;
+    let is_new = alerts.acted.as_ref().is_none_or(|acted| {
+        !acted.states.contains(&state) && history.get(acted.checkpoint).is_none_or(|earlier| earlier.step < latest.step)
+    });
+    let is_unconfirmed = |notice: &Notice| {
+        notice.command_due
+            && run.alerting.deliveries.get(&notice.id).is_none_or(|progress| progress.confirmed_at.is_none())
+    };
+    let is_running = !history.run.displaced && !history.is_finished();
+    (is_running && (is_new || alerts.outbox.iter().any(is_unconfirmed))).then_some(latest)
+}
+
+/// The highest step that the hook is waiting to have scored. Those steps come before any newer ones, or a run that
+/// saves faster than it is scored would never have a settled verdict.
+pub fn awaited_through(run: &Run) -> Option<u64> {
+    let hook = run.orders.as_ref()?.config.hook.as_ref()?;
+    unanswered(run, hook).map(|latest| latest.step.max(run.alerting.horizon))
+}
+
+/// The latest verdict, if nothing that is still to come can change it or its best.
+fn settled<'a>(run: &'a Run, folder: &Folder, now: f64) -> Option<&'a CheckpointRecord> {
+    let latest = run.history.get(run.judging.latest?).filter(|_| run.judging.is_fresh() && run.can_score)?;
+    let through = latest.step.max(run.alerting.horizon);
+    let knows_its_copies = run.sources.stock.is_some() || run.keeping.stuck;
+    let is_scored = run.first_open().is_none_or(|open| open > through);
+    // Files that were touched may be another experiment's.
+    let is_checked = run.backlog.need(latest.id) != Some(Need::Check) || run.retries.is_hopeless(latest.id);
+    (knows_its_copies && is_scored && is_checked && folder.is_known_through(through, now)).then_some(latest)
+}
+
+/// Puts a notice in the outbox if one is due. It is stored together with the verdict, before anything is done.
+pub fn review(run: &mut Run, folder: &Folder, now: f64) {
+    run.alerting.awaits_copy = false;
+    let Some(hook) = folder.orders.config.hook.as_ref() else { return };
+    let is_over = run.history.run.displaced || run.history.is_finished();
+    let Some(latest) = settled(run, folder, now) else {
+        return if is_over {
+            cancel_commands(&mut run.history)
+        };
+    };
+    let (id, step, state) = (latest.id, latest.step, latest.verdict.unwrap_or_default());
+    if has_recovered(&run.history, hook, latest) {
+        run.history.run.conditions.alerts.acted = None;
+        cancel_commands(&mut run.history);
+    }
+    if is_over {
+        return cancel_commands(&mut run.history);
+    }
+    // With none of its checkpoints in the folder, whatever job is running there is not this run's.
+    let is_there = run.sources.trainer_has_any() || folder.is_being_written(now);
+    if unanswered(run, hook).is_none() || !is_there {
+        return;
+    }
+    run.alerting.awaits_copy = run.keeping.best_is_coming;
+    if run.alerting.awaits_copy {
+        return;
+    }
+
+    let history = &mut run.history;
+    let best = history.run.best_step.and_then(|step| history.at_step(step));
+    let notice = Notice {
+        id: digest(&(&history.run.conditions.keeping.owner, id, state, &history.run.conditions.alerts.fired)),
+        verdict: state,
+        reason: history.run.reason.clone(),
+        step,
+        val_loss: history.deciding_loss(id).filter(|loss| loss.is_finite()),
+        best_step: history.run.best_step,
+        best_loss: best.and_then(|best| history.deciding_loss(best.id)),
+        command_due: !hook.command.is_empty(),
+        webhook_due: hook.webhook.is_some(),
+        webhook_failures: 0,
+    };
+    let is_later = |acted: &Acted| history.get(acted.checkpoint).is_none_or(|earlier| earlier.step < step);
+    let is_new = history
+        .run
+        .conditions
+        .alerts
+        .acted
+        .as_ref()
+        .is_none_or(|acted| !acted.states.contains(&state) && is_later(acted));
+    let alerts = &mut history.run.conditions.alerts;
+    if is_new {
+        tracing::warn!("{}: {}, so on_verdict fires", history.run.name, state.name());
+        let acted = alerts.acted.get_or_insert(Acted { states: Vec::new(), checkpoint: id });
+        acted.states.push(state);
+        acted.checkpoint = id;
+        alerts.fired += 1;
+        alerts.outbox.push(notice);
+    }
+    for notice in &alerts.outbox {
+        run.alerting.deliveries.entry(notice.id.clone()).or_default().confirmed_at.get_or_insert(now);
+    }
+}
+
+/// Whether the run has since left the hook's states for a better one, or been resumed from before it entered them.
+fn has_recovered(history: &History, hook: &Hook, latest: &CheckpointRecord) -> bool {
+    let (Some(acted), Some(state)) = (&history.run.conditions.alerts.acted, latest.verdict) else { return false };
+    let Some(earlier) = history.get(acted.checkpoint) else { return true };
+    let is_rise = |state: State| state.alerts() || state == State::AboveBest;
+    if earlier.superseded {
+        // A resume from a checkpoint that had already turned has changed nothing.
+        let resumed_from = history.on_curve().rfind(|kept| kept.id < earlier.id && kept.step < earlier.step);
+        if resumed_from.and_then(|kept| kept.verdict).is_none_or(|then| !acted.states.contains(&then)) {
+            return true;
+        }
+    }
+    // Fewer points after a change of settings, or one low loss, can make a run that is no better look less bad.
+    let says_little = matches!(state, State::Unknown | State::TooEarly)
+        || is_rise(state) && acted.states.iter().copied().any(is_rise);
+    (earlier.superseded || latest.step > earlier.step) && !hook.states.contains(&state) && !says_little
+}
+
+fn cancel_commands(history: &mut History) {
+    let outbox = &mut history.run.conditions.alerts.outbox;
+    for notice in outbox.iter_mut() {
+        notice.command_due = false;
+    }
+    outbox.retain(|notice| notice.webhook_due);
+}
+
+/// What to send or start now. With `is_last_chance`, webhooks do not wait for their turn.
+pub fn due_deliveries(run: &mut Run, mode: Mode, is_last_chance: bool, now: f64) -> Vec<(Delivery, Notice)> {
+    let Some(hook) = run.orders.as_ref().and_then(|orders| orders.config.hook.as_ref()) else { return Vec::new() };
+    let mut due = Vec::new();
+    let outbox = &mut run.history.run.conditions.alerts.outbox;
+    for notice in outbox.iter_mut() {
+        notice.webhook_due &= hook.webhook.is_some();
+        notice.command_due &= !hook.command.is_empty();
+        let progress = run.alerting.deliveries.entry(notice.id.clone()).or_default();
+        let has_tries_left = mode == Mode::Watch || progress.posts < TRIES_FOR_ONCE;
+        let is_its_turn = is_last_chance || progress.next_post <= now;
+        if notice.webhook_due && has_tries_left && is_its_turn && !progress.is_posting {
+            progress.is_posting = true;
+            progress.posts += 1;
+            due.push((Delivery::Webhook, notice.clone()));
+        }
+        let webhook_had_its_chance = |since: f64| {
+            !notice.webhook_due || now - since >= WEBHOOK_HEAD_START || !has_tries_left && !progress.is_posting
+        };
+        if notice.command_due
+            && !is_last_chance
+            && !progress.is_executing
+            && progress.confirmed_at.is_some_and(webhook_had_its_chance)
+        {
+            progress.is_executing = true;
+            due.push((Delivery::Command, notice.clone()));
+        }
+    }
+    outbox.retain(|notice| notice.webhook_due || notice.command_due);
+    run.alerting.deliveries.retain(|id, _| outbox.iter().any(|notice| notice.id == *id));
+    due
+}
+
+/// A command is done once it has been started, whatever comes of it.
+pub fn note_delivery(run: &mut Run, id: &str, delivery: Delivery, failure: Option<String>, now: f64) {
+    let record = &mut run.history.run;
+    let outbox = &mut record.conditions.alerts.outbox;
+    let (Some(notice), Some(progress)) =
+        (outbox.iter_mut().find(|notice| notice.id == id), run.alerting.deliveries.get_mut(id))
+    else {
+        return;
+    };
+    match (delivery, failure) {
+        (Delivery::Command, failure) => {
+            notice.command_due = false;
+            if let Some(failure) = failure {
+                tracing::error!("{}: on_verdict failed: {failure}", record.name);
+            }
+        }
+        (Delivery::Webhook, None) => {
+            progress.is_posting = false;
+            notice.webhook_due = false;
+        }
+        (Delivery::Webhook, Some(failure)) => {
+            progress.is_posting = false;
+            progress.next_post = now + WEBHOOK_WAITS[WEBHOOK_WAITS.len().min(progress.posts as usize) - 1];
+            notice.webhook_failures += 1;
+            notice.webhook_due = notice.webhook_failures < WEBHOOK_TRIES;
+            let next = if notice.webhook_due { "it will be tried again" } else { "it has been given up" };
+            tracing::error!("{}: the webhook did not take the message ({failure}); {next}", record.name);
+        }
+    }
+    outbox.retain(|notice| notice.webhook_due || notice.command_due);
+}

@@ -1,0 +1,207 @@
+//! A run's losses as curves: only those scored under one protocol share one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Change, History};
+use crate::config::Split;
+use crate::job::Setup;
+use crate::record::{AnyPath, BF16, CheckpointId, Figures, Protocol, Recipe, Sample, SampleKey, Scored, Stamp, TRAIN};
+use crate::stats;
+
+/// What losses are filed under.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SetKey {
+    pub name: String,
+    pub recipe: Recipe,
+}
+
+/// A body of text that a run is scored on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SetRecord {
+    pub key: SetKey,
+    pub path: AnyPath,
+    pub sample_key: SampleKey,
+}
+
+impl From<&Split> for SetRecord {
+    fn from(split: &Split) -> Self {
+        let key = SetKey { name: split.name.clone(), recipe: split.recipe };
+        Self { key, path: split.path.clone(), sample_key: split.sample_key }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Loss {
+    pub protocol: Protocol,
+    pub figures: Figures,
+    pub device: String,
+    pub precision: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProtocolRecord {
+    pub text_hash: String,
+    pub context: u64,
+    pub chance_loss: f64,
+}
+
+/// What is known of a sample without its text.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SampleRecord {
+    pub source_stamp: Stamp,
+    pub in_training: Option<u64>,
+}
+
+/// Every loss that is filed under one key, those of superseded checkpoints too.
+#[derive(Debug, Default)]
+pub(super) struct Filed {
+    by_checkpoint: BTreeMap<CheckpointId, Loss>,
+    has_f32: bool,
+    /// Whether they have more than one protocol among them.
+    is_mixed: bool,
+}
+
+impl Filed {
+    pub(super) fn insert(&mut self, checkpoint: CheckpointId, loss: Loss) {
+        self.has_f32 |= loss.precision != BF16;
+        self.is_mixed |= self.by_checkpoint.values().next().is_some_and(|other| other.protocol != loss.protocol);
+        self.by_checkpoint.insert(checkpoint, loss);
+    }
+}
+
+/// The losses on one set.
+#[derive(Clone, Copy)]
+pub struct Curve<'a> {
+    pub set: &'a SetRecord,
+    /// That of the highest step.
+    pub protocol: Option<Protocol>,
+    filed: Option<&'a Filed>,
+}
+
+impl<'a> Curve<'a> {
+    /// The checkpoint's loss, if it can be compared with the others.
+    pub fn get(&self, checkpoint: CheckpointId) -> Option<&'a Loss> {
+        self.filed?.by_checkpoint.get(&checkpoint).filter(|loss| Some(loss.protocol) == self.protocol)
+    }
+
+    /// The checkpoints that have a loss under another protocol, as when the tokenizer changed during the run.
+    pub fn left_off(&self) -> impl Iterator<Item = CheckpointId> {
+        let all = self.filed.filter(|filed| filed.is_mixed).into_iter().flat_map(|filed| &filed.by_checkpoint);
+        all.filter(|(_, loss)| Some(loss.protocol) != self.protocol).map(|(&id, _)| id)
+    }
+
+    pub fn has_f32(&self) -> bool {
+        self.filed.is_some_and(|filed| filed.has_f32)
+    }
+}
+
+impl History {
+    /// The validation sets in order, then the training set.
+    pub fn sets(&self) -> &[SetRecord] {
+        &self.sets
+    }
+
+    pub fn curve<'a>(&'a self, set: &'a SetRecord) -> Curve<'a> {
+        let filed = self.losses.get(&set.key);
+        let latest = filed.and_then(|filed| self.order.iter().rev().find_map(|(_, id)| filed.by_checkpoint.get(id)));
+        Curve { set, protocol: latest.map(|loss| loss.protocol), filed }
+    }
+
+    pub fn curves(&self) -> Vec<Curve<'_>> {
+        self.sets.iter().map(|set| self.curve(set)).collect()
+    }
+
+    /// The validation set that decides the verdict.
+    pub fn deciding_curve(&self) -> Option<Curve<'_>> {
+        self.sets.first().filter(|set| set.key.name != TRAIN).map(|set| self.curve(set))
+    }
+
+    pub fn training_curve(&self) -> Option<Curve<'_>> {
+        self.sets.last().filter(|set| set.key.name == TRAIN).map(|set| self.curve(set))
+    }
+
+    /// Under any protocol.
+    pub fn loss(&self, key: &SetKey, checkpoint: CheckpointId) -> Option<&Loss> {
+        self.losses.get(key)?.by_checkpoint.get(&checkpoint)
+    }
+
+    pub fn loss_count(&self, key: &SetKey) -> usize {
+        self.losses.get(key).map_or(0, |filed| filed.by_checkpoint.len())
+    }
+
+    /// All that any loss of the run is filed under.
+    pub fn set_keys(&self) -> impl Iterator<Item = &SetKey> {
+        self.losses.keys()
+    }
+
+    pub fn protocol(&self, protocol: Protocol) -> Option<&ProtocolRecord> {
+        self.protocols.get(&protocol)
+    }
+
+    pub fn samples(&self) -> &BTreeMap<SampleKey, SampleRecord> {
+        &self.samples
+    }
+
+    /// A set that is only renamed takes its losses with it.
+    pub fn set_sets(&mut self, sets: Vec<SetRecord>) {
+        if sets == self.sets {
+            return;
+        }
+        for set in &sets {
+            let is_renamed = |key: &&SetKey| key.recipe == set.key.recipe && key.name != set.key.name;
+            let earlier_names: Vec<_> = self.losses.keys().filter(is_renamed).cloned().collect();
+            for from in earlier_names {
+                self.carry_losses(&from, &set.key, None);
+            }
+        }
+        self.changes.push(Change::Sets(sets.clone()));
+        self.sets = sets;
+        self.touch_all();
+    }
+
+    pub fn add_sample(&mut self, key: SampleKey, sample: Sample) {
+        let in_training = sample.in_training.map(|count| count as u64);
+        self.samples.insert(key, SampleRecord { source_stamp: sample.source_stamp, in_training });
+        self.changes.push(Change::Sample(key, sample));
+    }
+
+    /// The first loss of a checkpoint on a set stands.
+    pub fn add_loss(&mut self, checkpoint: CheckpointId, set: SetRecord, scored: Scored, setup: &Setup) {
+        if self.loss(&set.key, checkpoint).is_some() {
+            return;
+        }
+        let loss = Loss {
+            protocol: scored.protocol,
+            figures: stats::figures(&scored.units),
+            device: setup.device_name(),
+            precision: scored.precision,
+        };
+        let about = ProtocolRecord {
+            text_hash: scored.text_hash,
+            context: scored.context as u64,
+            chance_loss: setup.chance_loss,
+        };
+        self.protocols.insert(loss.protocol, about.clone());
+        self.losses.entry(set.key.clone()).or_default().insert(checkpoint, loss.clone());
+        self.changes.push(Change::Loss { checkpoint, set, loss, about, units: scored.units });
+        self.touch_point(checkpoint);
+    }
+
+    /// Files losses under a second key, which has turned out to mean the same. With a protocol, only those that have it.
+    pub fn carry_losses(&mut self, from: &SetKey, to: &SetKey, protocol: Option<Protocol>) {
+        let Some(source) = self.losses.get(from) else { return };
+        let mut carried = Vec::new();
+        for (&checkpoint, loss) in &source.by_checkpoint {
+            if protocol.is_none_or(|protocol| protocol == loss.protocol) && self.loss(to, checkpoint).is_none() {
+                carried.push((checkpoint, loss.clone()));
+            }
+        }
+        for (checkpoint, loss) in carried {
+            self.losses.entry(to.clone()).or_default().insert(checkpoint, loss);
+            self.changes.push(Change::CarriedLoss { checkpoint, from: from.clone(), to: to.clone() });
+            self.touch_point(checkpoint);
+        }
+    }
+}
