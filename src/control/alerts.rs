@@ -26,6 +26,8 @@ pub struct Alerting {
     horizon: u64,
     /// Whether the hook would fire, but for the copy of the best.
     pub awaits_copy: bool,
+    /// The hook as it last stood. A message is still sent once its run is no longer watched.
+    pub hook: Option<Hook>,
     /// By notice.
     deliveries: BTreeMap<String, Progress>,
 }
@@ -57,21 +59,29 @@ impl Alerting {
     }
 }
 
+/// Whether there is no job left for the hook to stop, or no copy left for it to name.
+fn is_over(history: &History) -> bool {
+    history.run.displaced || history.run.forgetting || history.is_finished()
+}
+
+/// Whether the hook has yet to act on this checkpoint's state.
+fn is_news(history: &History, latest: &CheckpointRecord) -> bool {
+    let Some(acted) = &history.run.conditions.alerts.acted else { return true };
+    let is_other_state = latest.verdict.is_some_and(|state| !acted.states.contains(&state));
+    is_other_state && history.get(acted.checkpoint).is_none_or(|earlier| earlier.step < latest.step)
+}
+
 /// The latest verdict, if the hook would act on it once all before it are scored.
 fn unanswered<'a>(run: &'a Run, hook: &Hook) -> Option<&'a CheckpointRecord> {
     let history = &run.history;
     let latest = history.get(run.judging.latest?).filter(|latest| !latest.superseded)?;
-    let state = latest.verdict.filter(|state| hook.states.contains(state))?;
+    latest.verdict.filter(|state| hook.states.contains(state))?;
     let alerts = &history.run.conditions.alerts;
-    let is_new = alerts.acted.as_ref().is_none_or(|acted| {
-        !acted.states.contains(&state) && history.get(acted.checkpoint).is_none_or(|earlier| earlier.step < latest.step)
-    });
     let is_unconfirmed = |notice: &Notice| {
         notice.command_due
             && run.alerting.deliveries.get(&notice.id).is_none_or(|progress| progress.confirmed_at.is_none())
     };
-    let is_running = !history.run.displaced && !history.is_finished();
-    (is_running && (is_new || alerts.outbox.iter().any(is_unconfirmed))).then_some(latest)
+    (!is_over(history) && (is_news(history, latest) || alerts.outbox.iter().any(is_unconfirmed))).then_some(latest)
 }
 
 /// The highest step that the hook is waiting to have scored. Those steps come before any newer ones, or a run that
@@ -96,19 +106,14 @@ fn settled<'a>(run: &'a Run, folder: &Folder, now: f64) -> Option<&'a Checkpoint
 pub fn review(run: &mut Run, folder: &Folder, now: f64) {
     run.alerting.awaits_copy = false;
     let Some(hook) = folder.orders.config.hook.as_ref() else { return };
-    let is_over = run.history.run.displaced || run.history.is_finished();
-    let Some(latest) = settled(run, folder, now) else {
-        return if is_over {
-            cancel_commands(&mut run.history)
-        };
-    };
+    if is_over(&run.history) {
+        cancel_commands(&mut run.history);
+    }
+    let Some(latest) = settled(run, folder, now) else { return };
     let (id, step, state) = (latest.id, latest.step, latest.verdict.unwrap_or_default());
     if has_recovered(&run.history, hook, latest) {
         run.history.run.conditions.alerts.acted = None;
         cancel_commands(&mut run.history);
-    }
-    if is_over {
-        return cancel_commands(&mut run.history);
     }
     // With none of its checkpoints in the folder, whatever job is running there is not this run's.
     let is_there = run.sources.trainer_has_any() || folder.is_being_written(now);
@@ -134,14 +139,7 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
         webhook_due: hook.webhook.is_some(),
         webhook_failures: 0,
     };
-    let is_later = |acted: &Acted| history.get(acted.checkpoint).is_none_or(|earlier| earlier.step < step);
-    let is_new = history
-        .run
-        .conditions
-        .alerts
-        .acted
-        .as_ref()
-        .is_none_or(|acted| !acted.states.contains(&state) && is_later(acted));
+    let is_new = is_news(history, &history[id]);
     let alerts = &mut history.run.conditions.alerts;
     if is_new {
         tracing::warn!("{}: {}, so on_verdict fires", history.run.name, state.name());
@@ -184,7 +182,14 @@ fn cancel_commands(history: &mut History) {
 
 /// What to send or start now. With `is_last_chance`, webhooks do not wait for their turn.
 pub fn due_deliveries(run: &mut Run, mode: Mode, is_last_chance: bool, now: f64) -> Vec<(Delivery, Notice)> {
-    let Some(hook) = run.orders.as_ref().and_then(|orders| orders.config.hook.as_ref()) else { return Vec::new() };
+    match &run.orders {
+        Some(orders) => run.alerting.hook.clone_from(&orders.config.hook),
+        None => run.alerting.deliveries.values_mut().for_each(|progress| progress.confirmed_at = None),
+    }
+    let Some(hook) = &run.alerting.hook else {
+        run.alerting.deliveries.clear();
+        return Vec::new();
+    };
     let mut due = Vec::new();
     let outbox = &mut run.history.run.conditions.alerts.outbox;
     for notice in outbox.iter_mut() {

@@ -250,7 +250,7 @@ impl Progress {
         let is_still_improving = our_best == step && self.saves > 1;
         if !theirs.state.alerts()
             || is_still_improving
-            || !was_never_scored(history, their_best)
+            || !was_never_scored(history, their_best, step)
             || !is_clearly_better()?
         {
             return None;
@@ -269,14 +269,15 @@ fn is_point(history: &History, checkpoint: &CheckpointRecord) -> bool {
     }
 }
 
-/// Whether the trainer saved at or near this step, and that checkpoint was lost to us.
-fn was_never_scored(history: &History, step: u64) -> bool {
+/// Whether the trainer saved at or near this step, and that checkpoint was lost to us. Only the saves up to
+/// `judged` count, so that a later one cannot alter an earlier verdict.
+fn was_never_scored(history: &History, step: u64, judged: u64) -> bool {
     if let Some(checkpoint) = history.at_step(step) {
         return checkpoint.state == CheckpointState::Missed;
     }
     let below = history.below_step(step).next_back().filter(|below| below.kind != CheckpointKind::Base);
     let (Some(below), Some(above)) = (below, history.from_step(step).next()) else { return step > 0 };
-    history.spacing().is_some_and(|spacing| 2 * (above.step - below.step) > 3 * spacing)
+    history.spacing_through(judged).is_some_and(|spacing| 2 * (above.step - below.step) > 3 * spacing)
 }
 
 /// They may not be stored yet.

@@ -448,11 +448,7 @@ impl Controller {
     fn deliver(&mut self, is_last_chance: bool, now: f64) {
         for run in self.runs.values_mut().filter(|run| !run.history.run.conditions.alerts.outbox.is_empty()) {
             for (delivery, notice) in alerts::due_deliveries(run, self.mode, is_last_chance, now) {
-                let hook = run
-                    .orders
-                    .as_ref()
-                    .and_then(|orders| orders.config.hook.clone())
-                    .expect("only a hook has deliveries");
+                let hook = run.alerting.hook.clone().expect("only a hook has deliveries");
                 self.effects.push(Effect::Deliver { run: run.id(), delivery, notice: notice.into(), hook });
             }
         }

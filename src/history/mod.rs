@@ -170,7 +170,16 @@ impl History {
 
     /// The usual number of steps between saves.
     pub fn spacing(&self) -> Option<u64> {
-        let saves = self.on_curve().rev().take(RECENT_SAVES).filter(|one| one.kind == CheckpointKind::Numbered);
+        self.spacing_through(u64::MAX)
+    }
+
+    /// The same, as it stood at this step.
+    pub fn spacing_through(&self, step: u64) -> Option<u64> {
+        let saves = self
+            .below_step(step.saturating_add(1))
+            .rev()
+            .take(RECENT_SAVES)
+            .filter(|one| one.kind == CheckpointKind::Numbered);
         let steps: Vec<_> = saves.map(|checkpoint| checkpoint.step).collect();
         let mut gaps: Vec<_> = steps.windows(2).map(|pair| pair[0] - pair[1]).collect();
         gaps.sort_unstable();
