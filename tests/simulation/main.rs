@@ -1,0 +1,100 @@
+//! The daemon's decisions in a seeded model of the world: a trainer, a user, disks, workers and a webhook, all of which
+//! misbehave. `STEPWATCH_SEED=N cargo test --test simulation one_history -- --ignored --nocapture` tells one history.
+
+mod daemon;
+mod disk;
+mod memory;
+mod promises;
+mod trainer;
+mod user;
+mod world;
+
+use rayon::prelude::*;
+
+use world::{Climate, Tally, World};
+
+fn play(seeds: std::ops::Range<u64>, climate: impl Fn(u64) -> Climate + Sync) -> Tally {
+    let played =
+        seeds.into_par_iter().map(|seed| World::new(seed, climate(seed)).play().map_err(|breach| (seed, breach)));
+    let (tallies, breaches): (Vec<_>, Vec<_>) = played.collect::<Vec<_>>().into_iter().partition(Result::is_ok);
+    let shown: Vec<_> = breaches
+        .iter()
+        .take(12)
+        .filter_map(|breach| breach.as_ref().err())
+        .map(|(seed, breach)| format!("seed {seed}: {breach}"))
+        .collect();
+    assert!(breaches.is_empty(), "{} histories broke a promise:\n{}", breaches.len(), shown.join("\n"));
+    tallies.into_iter().flatten().fold(Tally::default(), Tally::add)
+}
+
+fn number(variable: &str) -> Option<u64> {
+    std::env::var(variable).ok().map(|number| number.parse().unwrap())
+}
+
+#[test]
+fn ten_thousand_histories_keep_the_promises() {
+    let count = number("STEPWATCH_HISTORIES").unwrap_or(10_000);
+    let tally = play(0..count, Climate::any);
+    println!("{tally:#?}");
+    // A promise that was never put to the test has not been kept.
+    for what in [
+        "crash",
+        "crash within a chore",
+        "failed commit",
+        "dead worker",
+        "resume",
+        "new experiment",
+        "move",
+        "restore",
+        "settings",
+        "full disk",
+        "clock jump",
+        "forget",
+        "last copy of a beaten best deleted",
+        "best given up for room",
+        "rescored from a copy",
+        "hard link",
+        "command",
+        "command while behind",
+        "webhook after a restart",
+        "rest",
+    ] {
+        assert!(tally.get(what) >= count / 1000, "only {} of: {what}", tally.get(what));
+    }
+}
+
+#[test]
+fn histories_beyond_those_that_once_broke_a_promise_keep_them() {
+    for seed in [43_051, 63_212, 65_063, 99_283, 166_857] {
+        World::new(seed, Climate::any(seed)).play().unwrap();
+    }
+}
+
+#[test]
+fn the_database_keeps_them_too() {
+    let tally = play(0..120, |seed| Climate { has_real_database: true, ..Climate::any(seed) });
+    assert!(tally.get("crash") > 0 && tally.get("forget") > 0 && tally.get("settings") > 0, "{tally:?}");
+}
+
+#[test]
+fn a_large_run_that_always_improves_is_copied_only_at_its_start_and_its_end() {
+    for limit in [None, Some(2), Some(3), Some(1)] {
+        for shares_disk in [true, false] {
+            let tally = play(0..20, |seed| Climate::always_improving(seed, limit, shares_disk));
+            let (saves, copies) = (tally.get("save"), tally.get("copy"));
+            assert_eq!(saves, 20 * 30);
+            // Only a trainer that deletes each checkpoint at its next save, out of a link's reach, leaves no choice.
+            let most = if limit == Some(1) && !shares_disk { saves } else { 20 * 4 };
+            assert!(copies <= most, "{copies} copies of {saves} saves, with a limit of {limit:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "tells the history that STEPWATCH_SEED names"]
+fn one_history() {
+    let seed = number("STEPWATCH_SEED").unwrap_or(0);
+    let mut world = World::new(seed, Climate::any(seed));
+    world.is_told = true;
+    world.play().unwrap();
+}
