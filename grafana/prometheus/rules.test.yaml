@@ -30,8 +30,7 @@ tests:
               summary: out is overfitting
               description: >-
                 Validation loss is 2.7934 at step 132; its best was 2.5952 at step 88. Training loss has fallen
-                since. Stop the run and go back to step 88, which is kept as kept/out/best in the state directory;
-                `stepwatch status` gives the full path.
+                since. Stop the run and go back to step 88; `stepwatch status` says where it is kept.
               page: http://box:8417/#run=out
   - name: another verdict is not overfitting
     interval: 1m
@@ -71,8 +70,7 @@ tests:
               summary: out's validation loss is rising
               description: >-
                 Validation loss is 2.7934 at step 132; its best was 2.5952 at step 88. Check the learning rate and
-                the data. If it does not recover, go back to step 88, which is kept as kept/out/best in the state
-                directory; `stepwatch status` gives the full path.
+                the data. If it does not recover, go back to step 88; `stepwatch status` says where it is kept.
               page: http://box:8417/#run=out
   - name: another verdict is not val_rising
     interval: 1m
@@ -152,8 +150,7 @@ tests:
               summary: out has diverged
               description: >-
                 Validation loss is 2.7934 at step 132; its best was 2.5952 at step 88. Stop the run, lower the learning
-                rate and go back to step 88, which is kept as kept/out/best in the state directory; `stepwatch status`
-                gives the full path.
+                rate and go back to step 88; `stepwatch status` says where it is kept.
               page: http://box:8417/#run=out
   - name: another verdict is not diverged
     interval: 1m
@@ -193,8 +190,7 @@ tests:
               summary: out is overfitting
               description: >-
                 Validation loss is 2.7934 at step 132; its best was 2.5952 at step 88. Training loss has fallen
-                since. Stop the run and go back to step 88, which is kept as kept/out/best in the state directory;
-                `stepwatch status` gives the full path.
+                since. Stop the run and go back to step 88; `stepwatch status` says where it is kept.
               page: http://box:8417/#run=out
   - name: a first loss that is not finite fires
     interval: 1m
@@ -216,8 +212,7 @@ tests:
               summary: out has diverged
               description: >-
                 Validation loss is unknown at step 132; its best was unknown at step unknown. Stop the run, lower
-                the learning rate and go back to step unknown, which is kept as kept/out/best in the state directory;
-                `stepwatch status` gives the full path.
+                the learning rate and go back to step unknown; `stepwatch status` says where it is kept.
               page: http://box:8417/#run=out
   - name: silence fires
     interval: 1m
@@ -360,6 +355,27 @@ tests:
       - eval_time: 9m
         alertname: StepwatchFallingBehind
         exp_alerts: []
+  - name: a run that stays stuck fires, and one that was stuck for a while does not
+    interval: 1m
+    input_series:
+      - series: stepwatch_run_stuck{instance="box:8417",job="stepwatch",run="out"}
+        values: 1+0x20
+      - series: stepwatch_run_stuck{instance="box:8417",job="stepwatch",run="other"}
+        values: 1 1 1 0+0x17
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: StepwatchStuck
+        exp_alerts:
+          - exp_labels:
+              severity: warning
+              instance: box:8417
+              job: stepwatch
+              run: out
+            exp_annotations:
+              summary: stepwatch is stuck on out
+              description: A mount or a download has stopped answering, so nothing new is seen or scored; `stepwatch
+                status` names it.
+              page: http://box:8417/#run=out
   - name: a failed scrape fires
     interval: 1m
     input_series:

@@ -21,8 +21,7 @@ groups:
             query }}{{ . | first | value | printf "%.0f" }}{{ else }}unknown{{ end }}. Training loss has fallen
             since. Stop the run and go back to step {{ with printf "last_over_time(stepwatch_best_step{instance=%q,run=%q}[15m])"
             $labels.instance $labels.run | query }}{{ . | first | value | printf "%.0f" }}{{ else }}unknown{{ end
-            }}, which is kept as kept/{{ $labels.run }}/best in the state directory; `stepwatch status` gives the
-            full path.
+            }}; `stepwatch status` says where it is kept.
           page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
       - alert: StepwatchValidationRising
         expr: last_over_time(stepwatch_verdict{state="val_rising"}[15m]) == 1
@@ -42,8 +41,7 @@ groups:
             query }}{{ . | first | value | printf "%.0f" }}{{ else }}unknown{{ end }}. Check the learning rate and
             the data. If it does not recover, go back to step {{ with printf "last_over_time(stepwatch_best_step{instance=%q,run=%q}[15m])"
             $labels.instance $labels.run | query }}{{ . | first | value | printf "%.0f" }}{{ else }}unknown{{ end
-            }}, which is kept as kept/{{ $labels.run }}/best in the state directory; `stepwatch status` gives the
-            full path.
+            }}; `stepwatch status` says where it is kept.
           page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
       - alert: StepwatchGapWidening
         expr: last_over_time(stepwatch_verdict{state="gap_widening"}[15m]) == 1
@@ -83,8 +81,7 @@ groups:
             query }}{{ . | first | value | printf "%.0f" }}{{ else }}unknown{{ end }}. Stop the run, lower the learning
             rate and go back to step {{ with printf "last_over_time(stepwatch_best_step{instance=%q,run=%q}[15m])"
             $labels.instance $labels.run | query }}{{ . | first | value | printf "%.0f" }}{{ else }}unknown{{ end
-            }}, which is kept as kept/{{ $labels.run }}/best in the state directory; `stepwatch status` gives the
-            full path.
+            }}; `stepwatch status` says where it is kept.
           page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
       - alert: StepwatchNoNewCheckpoint
         expr: >-
@@ -137,6 +134,16 @@ groups:
             }}. Lower sample_bytes or raise workers. The best so far is step {{ with printf "last_over_time(stepwatch_best_step{instance=%q,run=%q}[15m])"
             $labels.instance $labels.run | query }}{{ . | first | value | printf "%.0f" }}{{ else }}unknown{{ end
             }}.
+          page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
+      - alert: StepwatchStuck
+        expr: stepwatch_run_stuck == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: stepwatch is stuck on {{ $labels.run }}
+          description: >-
+            A mount or a download has stopped answering, so nothing new is seen or scored; `stepwatch status` names it.
           page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
       - alert: StepwatchDown
         expr: up{job="stepwatch"} == 0 or absent(up{job="stepwatch"})

@@ -23,8 +23,8 @@ groups:
             }}{{ end }}; its best was {{ if eq $values.L.Value -1.0 }}unknown{{ else }}{{ printf "%.4f" $values.L.Value
             }}{{ end }} at step {{ if eq $values.B.Value -1.0 }}unknown{{ else }}{{ printf "%.0f" $values.B.Value
             }}{{ end }}. Training loss has fallen since. Stop the run and go back to step {{ if eq $values.B.Value
-            -1.0 }}unknown{{ else }}{{ printf "%.0f" $values.B.Value }}{{ end }}, which is kept as kept/{{ $labels.run
-            }}/best in the state directory; `stepwatch status` gives the full path.
+            -1.0 }}unknown{{ else }}{{ printf "%.0f" $values.B.Value }}{{ end }};
+            `stepwatch status` says where it is kept.
           page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
         data:
           - refId: A
@@ -107,8 +107,8 @@ groups:
             }}{{ end }}; its best was {{ if eq $values.L.Value -1.0 }}unknown{{ else }}{{ printf "%.4f" $values.L.Value
             }}{{ end }} at step {{ if eq $values.B.Value -1.0 }}unknown{{ else }}{{ printf "%.0f" $values.B.Value
             }}{{ end }}. Check the learning rate and the data. If it does not recover, go back to step {{ if eq
-            $values.B.Value -1.0 }}unknown{{ else }}{{ printf "%.0f" $values.B.Value }}{{ end }}, which is kept
-            as kept/{{ $labels.run }}/best in the state directory; `stepwatch status` gives the full path.
+            $values.B.Value -1.0 }}unknown{{ else }}{{ printf "%.0f" $values.B.Value }}{{ end }};
+            `stepwatch status` says where it is kept.
           page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
         data:
           - refId: A
@@ -273,8 +273,8 @@ groups:
             }}{{ end }}; its best was {{ if eq $values.L.Value -1.0 }}unknown{{ else }}{{ printf "%.4f" $values.L.Value
             }}{{ end }} at step {{ if eq $values.B.Value -1.0 }}unknown{{ else }}{{ printf "%.0f" $values.B.Value
             }}{{ end }}. Stop the run, lower the learning rate and go back to step {{ if eq $values.B.Value -1.0
-            }}unknown{{ else }}{{ printf "%.0f" $values.B.Value }}{{ end }}, which is kept as kept/{{ $labels.run
-            }}/best in the state directory; `stepwatch status` gives the full path.
+            }}unknown{{ else }}{{ printf "%.0f" $values.B.Value }}{{ end }};
+            `stepwatch status` says where it is kept.
           page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
         data:
           - refId: A
@@ -568,6 +568,40 @@ groups:
               expr: >-
                 max by (instance, run) (last_over_time(stepwatch_best_step[15m])) or max by (instance, run) (last_over_time(stepwatch_run_finished[15m]))
                 * 0 - 1
+      - uid: stepwatch-stuck
+        title: StepwatchStuck
+        condition: C
+        for: 5m
+        noDataState: OK
+        execErrState: Error
+        labels:
+          severity: warning
+        annotations:
+          summary: stepwatch is stuck on {{ $labels.run }}
+          description: >-
+            A mount or a download has stopped answering, so nothing new is seen or scored; `stepwatch status` names it.
+          page: http://{{ $labels.instance }}/#run={{ $labels.run | urlquery }}
+        data:
+          - refId: A
+            datasourceUid: stepwatch-prometheus
+            relativeTimeRange:
+              from: 900
+              to: 0
+            model:
+              refId: A
+              instant: true
+              expr: count without () (stepwatch_run_stuck == 1)
+          - refId: C
+            datasourceUid: __expr__
+            model:
+              refId: C
+              type: threshold
+              expression: A
+              conditions:
+                - evaluator:
+                    type: gt
+                    params:
+                      - 0
       - uid: stepwatch-down
         title: StepwatchDown
         condition: C
