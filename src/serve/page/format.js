@@ -24,6 +24,13 @@ export const badge = (state) => html("span", { class: `badge ${TONES[state] ?? "
 /** @type {(count: number) => string} */
 export const whole = (count) => count.toLocaleString("en");
 
+/** @type {(bytes: number) => string} */
+export function size(bytes) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.min(units.length - 1, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
+}
+
 /** @type {(share: number) => string} */
 export const percent = (share) => `${Math.round(100 * share)}%`;
 

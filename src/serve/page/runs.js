@@ -3,18 +3,26 @@
 /** @import {Checkpoint, Run, Summary} from "./types.js" */
 /** @import {View} from "./view.js" */
 import { byId, fill, html } from "./dom.js";
-import { ago, badge, decimal, figuresOf, METRICS, moment, percent, whole, withMargin } from "./format.js";
+import { ago, badge, decimal, figuresOf, METRICS, moment, percent, size, whole, withMargin } from "./format.js";
 import { report } from "./source.js";
 import { linkTo, show, toggled } from "./view.js";
+
+/** @type {(run: Summary) => string} */
+function progress(run) {
+  if (run.stuck) return "stuck";
+  if (run.displaced) return "earlier experiment";
+  return !run.finished || run.backlog ? `${run.backlog} waiting` : "finished";
+}
 
 /** @type {(run: Summary) => string} */
 function standing(run) {
   const saved = run.last_checkpoint_at;
   return [
     run.best_step !== undefined && `best at step ${whole(run.best_step)}`,
-    !run.finished || run.backlog ? `${run.backlog} waiting` : "finished",
+    progress(run),
     saved !== undefined && `last saved ${report ? moment(saved) : ago(saved)}`,
     !run.watched && !report && "not watched",
+    run.kept.length > 0 && `${size(run.kept.reduce((sum, copy) => sum + copy.bytes, 0))} kept`,
   ]
     .filter(Boolean)
     .join(" · ");
@@ -43,6 +51,19 @@ export function drawRuns(runs, view) {
   fill("runs", runs.map(item));
 }
 
+/** The best, and the other copies that stay. @type {(run: Run) => HTMLElement[]} */
+function whereabouts(run) {
+  /** @type {(what: string, path: string, bytes?: number) => HTMLElement} */
+  const line = (what, path, bytes) =>
+    html("p", { class: "muted" }, `${what} at `, html("code", {}, path), bytes !== undefined && ` (${size(bytes)})`);
+  const best = run.kept.find((copy) => copy.path === run.best_path);
+  const others = run.kept.filter((copy) => copy !== best && copy.role !== "held");
+  return [
+    ...(run.best_path ? [line("The best checkpoint is", run.best_path, best?.bytes)] : []),
+    ...others.map((copy) => line(`Step ${whole(copy.step)} is kept`, copy.path, copy.bytes)),
+  ];
+}
+
 /** @type {(run: Run) => void} */
 export function drawHeading(run) {
   document.title = `${run.name}: ${run.verdict.replace("_", " ")} · stepwatch`;
@@ -52,7 +73,7 @@ export function drawHeading(run) {
     "heading",
     html("h1", {}, html("bdi", {}, run.name), badge(run.verdict)),
     html("p", { class: "reason" }, `${run.reason[0].toUpperCase()}${run.reason.slice(1)}.`),
-    run.best_path && html("p", { class: "muted" }, "The best checkpoint is at ", html("code", {}, run.best_path)),
+    whereabouts(run),
     errors.map((error) => error && html("p", { class: "note bad" }, error)),
     run.notes.map((note) => html("p", { class: "note" }, note)),
   );

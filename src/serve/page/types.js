@@ -31,15 +31,20 @@
  * @property {{repetition?: number, copied?: number, pass_rate?: number}} [sheet]
  * @property {Record<string, TaskFigures>} [tasks]
  *
+ * @typedef {{step: number, path: string, bytes: number, role: "best" | "former_best" | "held"}} Kept
+ *
  * @typedef {object} Summary
  * @property {string} name
  * @property {string} verdict
  * @property {string} reason
  * @property {number} [best_step]
  * @property {string} [best_path]
+ * @property {Kept[]} kept
  * @property {number} [alert_step]
  * @property {boolean} finished
  * @property {boolean} watched
+ * @property {boolean} displaced
+ * @property {string} [stuck]
  * @property {number} backlog
  * @property {number} [last_checkpoint_at]
  * @property {string} [error]
