@@ -71,6 +71,12 @@ fn histories_beyond_those_that_once_broke_a_promise_keep_them() {
 }
 
 #[test]
+fn the_hook_fires_though_scoring_never_catches_up() {
+    let tally = play(0..300, Climate::always_behind);
+    assert!(tally.get("command") == 300 && tally.get("command while behind") > 200, "{tally:?}");
+}
+
+#[test]
 fn the_database_keeps_them_too() {
     let tally = play(0..120, |seed| Climate { has_real_database: true, ..Climate::any(seed) });
     assert!(tally.get("crash") > 0 && tally.get("forget") > 0 && tally.get("settings") > 0, "{tally:?}");

@@ -147,7 +147,20 @@ impl World {
         outcome
     }
 
+    /// Promise 4: scoring that never catches up must not put the hook off. Each worker may finish what it has,
+    /// and then close a gap.
+    fn check_that_the_hook_is_in_time(&self, history: &History) -> Outcome {
+        let alerts = history.on_curve().filter(|one| one.verdict == Some(State::Overfitting)).count();
+        let is_silent = history.run.conditions.alerts.fired == 0 && !history.is_finished();
+        promise!(
+            !(self.is_calm && is_silent && alerts > 2 * self.climate.workers),
+            "promise 4: {alerts} results are overfitting, and the hook has not fired"
+        );
+        Ok(())
+    }
+
     fn check_history(&mut self, history: &History) -> Outcome {
+        self.check_that_the_hook_is_in_time(history)?;
         let name = &history.run.name;
         self.tell(|| {
             let each = |one: &CheckpointRecord| {

@@ -77,6 +77,11 @@ impl Climate {
         }
     }
 
+    pub fn always_behind(seed: u64) -> Self {
+        let calm = Self::any(5 * seed);
+        Self { overfits: true, finishes: false, saves: 30, scoring: 9.0 * calm.workers as f64, ..calm }
+    }
+
     pub fn always_improving(seed: u64, limit: Option<usize>, shares_disk: bool) -> Self {
         Self {
             style: Style::Logged,
