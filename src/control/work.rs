@@ -79,7 +79,9 @@ pub fn next(run: &Run, may_try: &dyn Fn(CheckpointId) -> bool) -> Option<(Urgenc
     };
     if let Some(limit) = awaited {
         let gap = || backlog.spread_out(Need::Loss).filter(|&id| history[id].step <= limit).find(can_start);
-        if let Some(id) = newest_up_to(limit).or_else(gap) {
+        // A spare worker that took the newest would open new gaps for the hook to wait on.
+        let next_in_order = || backlog.in_step_order(Need::Loss).map(|(_, id)| id).find(can_start);
+        if let Some(id) = newest_up_to(limit).or_else(gap).or_else(next_in_order) {
             return Some(decisive(id));
         }
     }

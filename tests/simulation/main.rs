@@ -72,8 +72,8 @@ fn histories_beyond_those_that_once_broke_a_promise_keep_them() {
 
 #[test]
 fn the_hook_fires_though_scoring_never_catches_up() {
-    let tally = play(0..300, Climate::always_behind);
-    assert!(tally.get("command") == 300 && tally.get("command while behind") > 200, "{tally:?}");
+    let tally = play(0..1000, Climate::always_behind);
+    assert!(tally.get("command") == 1000 && tally.get("command while behind") > 700, "{tally:?}");
 }
 
 #[test]

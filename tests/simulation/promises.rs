@@ -147,14 +147,17 @@ impl World {
         outcome
     }
 
-    /// Promise 4: scoring that never catches up must not put the hook off. Each worker may finish what it has,
-    /// and then close a gap.
-    fn check_that_the_hook_is_in_time(&self, history: &History) -> Outcome {
-        let alerts = history.on_curve().filter(|one| one.verdict == Some(State::Overfitting)).count();
+    /// Promise 4: scoring that never catches up must not put the hook off. A worker may go further while a gap
+    /// is being closed or looked for, but not over and over.
+    fn check_that_the_hook_is_in_time(&mut self, history: &History) -> Outcome {
+        let alerts = || history.on_curve().filter(|one| one.verdict == Some(State::Overfitting)).map(|one| one.step);
         let is_silent = history.run.conditions.alerts.fired == 0 && !history.is_finished();
+        let Some(latest) = alerts().next_back().filter(|_| self.is_calm && is_silent) else { return Ok(()) };
+        let first = *self.first_alert.get_or_insert(latest);
+        let later = alerts().filter(|&step| step > first).count();
         promise!(
-            !(self.is_calm && is_silent && alerts > 2 * self.climate.workers),
-            "promise 4: {alerts} results are overfitting, and the hook has not fired"
+            later < 2 * self.climate.workers,
+            "promise 4: {later} results after step {first} are overfitting too, and the hook has not fired"
         );
         Ok(())
     }

@@ -154,6 +154,8 @@ pub struct World {
 
     /// Whether nothing has gone wrong so far, and the user has done nothing.
     pub is_calm: bool,
+    /// The latest step when a calm run was first seen to overfit.
+    pub first_alert: Option<u64>,
     pub has_meddled: bool,
     /// Whether there has been a moment at which no content could tell one experiment from another, or show a move.
     pub may_mix: bool,
@@ -192,6 +194,7 @@ impl World {
             is_settling: false,
             is_told: false,
             tally: Tally::default(),
+            first_alert: None,
             is_calm: climate.lateness == 0.0 && climate.death_chance == 0.0,
             has_meddled: false,
             may_mix: false,
