@@ -62,7 +62,7 @@ fn a_mount_that_is_stuck_from_the_start_or_later_stalls_one_run_of_a_glob() {
     wait_for_step(&daemon, "near", 10.0);
     wait_until_stuck(&daemon, "far", true);
     share.freeze(false);
-    wait_for("the far run", || daemon.get("/metrics").contains("far\"} 22").then_some(()));
+    wait_for_step(&daemon, "far", 22.0);
 
     share.freeze(true);
     scene.save_other_experiment("runs/near", 44, 20);
