@@ -7,8 +7,8 @@ use super::folder::Folder;
 use super::run::Run;
 use super::{Delivery, Mode};
 use crate::config::Hook;
-use crate::history::{Acted, CheckpointRecord, History, Notice};
-use crate::record::{State, digest};
+use crate::history::{Acted, CheckpointRecord, History, Notice, WITHHELD};
+use crate::record::{CheckpointId, State, digest};
 
 /// Seconds after each failed try of a webhook. The last stands for all later ones.
 const WEBHOOK_WAITS: [f64; 7] = [1.0, 2.0, 5.0, 15.0, 60.0, 300.0, 600.0];
@@ -87,8 +87,7 @@ fn unanswered<'a>(run: &'a Run, hook: &Hook) -> Option<&'a CheckpointRecord> {
 /// The highest step that the hook is waiting to have scored. Those steps come before any newer ones, or a run that
 /// saves faster than it is scored would never have a settled verdict.
 pub fn awaited_through(run: &Run) -> Option<u64> {
-    let hook = run.orders.as_ref()?.config.hook.as_ref()?;
-    unanswered(run, hook).map(|latest| latest.step.max(run.alerting.horizon))
+    unanswered(run, run.hook()?).map(|latest| latest.step.max(run.alerting.horizon))
 }
 
 /// The latest verdict, if nothing that is still to come can change it or its best.
@@ -99,12 +98,14 @@ fn settled<'a>(run: &'a Run, folder: &Folder, now: f64) -> Option<&'a Checkpoint
     let is_scored = run.first_open().is_none_or(|open| open > through);
     // Files that were touched may be another experiment's.
     let is_checked = run.backlog.need(latest.id) != Some(Need::Check) || run.retries.is_hopeless(latest.id);
-    (knows_its_copies && is_scored && is_checked && folder.is_known_through(through, now)).then_some(latest)
+    let saved_at = run.sources.original(latest.id).map(|original| original.changed_at);
+    (knows_its_copies && is_scored && is_checked && folder.is_known_through(through, saved_at, now)).then_some(latest)
 }
 
 /// Puts a notice in the outbox if one is due. It is stored together with the verdict, before anything is done.
 pub fn review(run: &mut Run, folder: &Folder, now: f64) {
     run.alerting.awaits_copy = false;
+    let was_withheld = std::mem::take(&mut run.history.run.conditions.alerts.is_withheld);
     let Some(hook) = folder.orders.config.hook.as_ref() else { return };
     if is_over(&run.history) {
         cancel_commands(&mut run.history);
@@ -118,6 +119,13 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
     // With none of its checkpoints in the folder, whatever job is running there is not this run's.
     let is_there = run.sources.trainer_has_any() || folder.is_being_written(now);
     if unanswered(run, hook).is_none() || !is_there {
+        return;
+    }
+    if run.history.run.conditions.alerts.lifeless_through >= run.history.last_save().map(|last| last.id) {
+        if !was_withheld {
+            tracing::warn!("{}: {WITHHELD}", run.history.run.name);
+        }
+        run.history.run.conditions.alerts.is_withheld = true;
         return;
     }
     run.alerting.awaits_copy = run.keeping.best_is_coming;
@@ -140,17 +148,35 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
         webhook_failures: 0,
     };
     let is_new = is_news(history, &history[id]);
+    let saved_through = history.last_save().map_or(step, |last| last.step);
     let alerts = &mut history.run.conditions.alerts;
     if is_new {
         tracing::warn!("{}: {}, so on_verdict fires", history.run.name, state.name());
-        let acted = alerts.acted.get_or_insert(Acted { states: Vec::new(), checkpoint: id });
-        acted.states.push(state);
-        acted.checkpoint = id;
+        let mut states = alerts.acted.take().map_or(Vec::new(), |acted| acted.states);
+        states.push(state);
+        alerts.acted = Some(Acted { states, checkpoint: id, saved_through });
         alerts.fired += 1;
         alerts.outbox.push(notice);
     }
     for notice in &alerts.outbox {
         run.alerting.deliveries.entry(notice.id.clone()).or_default().confirmed_at.get_or_insert(now);
+    }
+}
+
+/// Keeps the hook from acting on the checkpoints that the run has so far.
+pub fn mark_lifeless(history: &mut History) {
+    let newest = history.all().next_back().map(|newest| newest.id);
+    history.run.conditions.alerts.lifeless_through = newest;
+}
+
+/// A rerun with the same seed saves the same weights. Once it is where the run turned, there is a job to stop again.
+pub fn note_rerun(run: &mut Run, id: CheckpointId) {
+    let Some(hook) = run.hook() else { return };
+    let is_in_a_state = |one: &CheckpointRecord| one.verdict.is_some_and(|state| hook.states.contains(&state));
+    let checkpoint = &run.history[id];
+    if is_in_a_state(checkpoint) && !run.history.below_step(checkpoint.step).next_back().is_some_and(is_in_a_state) {
+        let alerts = &mut run.history.run.conditions.alerts;
+        (alerts.acted, alerts.lifeless_through) = (None, None);
     }
 }
 

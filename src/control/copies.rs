@@ -67,6 +67,8 @@ pub struct Room {
     pub for_any_trainer: u64,
     /// Whether this run's own trainer has had too little for its next save, for long enough to be no passing dip.
     pub is_running_out: bool,
+    /// Whether, moreover, that save is surely coming.
+    pub is_surely_needed: bool,
     /// Whether this run's trainer is part of the way through a save.
     pub is_being_written: bool,
 }
@@ -127,6 +129,9 @@ impl Situation<'_> {
                 }
             }
         }
+        for name in self.sources.stock.iter().flat_map(|stock| &stock.strays) {
+            notes.push(format!("Among its copies, {name} is yours or has lost its stepwatch.json, and is left alone."));
+        }
         notes
     }
 
@@ -181,7 +186,7 @@ impl Situation<'_> {
         let is_last = |copy: &KeptCopy| !self.sources.trainer_has(copy.checkpoint);
         let first = candidates().min_by_key(|copy| (is_last(copy), copy.is_best()))?;
         let would_suffice = self.space.free + candidates().map(|copy| copy.bytes).sum::<u64>() >= needed;
-        (!is_last(first) || would_suffice && self.mode == Mode::Watch).then(|| discard(first, needed))
+        (!is_last(first) || would_suffice && self.room.is_surely_needed).then(|| discard(first, needed))
     }
 
     fn label(&self) -> Option<Chore> {

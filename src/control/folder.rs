@@ -13,6 +13,13 @@ use crate::record::{CheckpointId, RunId};
 /// No more causes of waiting than this are spelt out.
 const MAX_WAITS: usize = 5;
 
+/// Seconds for which a folder must be missing to have been deleted by the user. A script that clears it before each
+/// save makes it again at once.
+const DELETED_AFTER: f64 = 3.0;
+
+/// Seconds without a write after which a half-written checkpoint that a later one has overtaken will not be finished.
+const ABANDONED_AFTER: f64 = 60.0;
+
 pub struct Folder {
     pub orders: Arc<Orders>,
     /// The experiment that is using it now.
@@ -21,7 +28,10 @@ pub struct Folder {
     /// Whether a look at it has stopped making progress.
     pub stuck: bool,
     pub identity: Option<FolderIdentity>,
+    missing_since: Option<f64>,
     pub continuity: Continuity,
+    /// Whether what is in it is left from a run that has just been forgotten.
+    pub was_forgotten: bool,
     pub placed: BTreeMap<PathBuf, (RunId, CheckpointId)>,
     pub arrivals: BTreeMap<PathBuf, Arrival>,
     pub placing: Placing,
@@ -64,6 +74,12 @@ pub struct Arrival {
 }
 
 impl Arrival {
+    /// Whether more of it may come, though a later checkpoint was written at `later`. rsync fills folders in any order.
+    fn may_be_finished(&self, later: Option<f64>, now: f64) -> bool {
+        let is_overtaken = self.sighting.completion != Completion::Empty && Some(self.changed_at) < later;
+        now - self.changed_at < if is_overtaken { ABANDONED_AFTER } else { patience::OPEN }
+    }
+
     /// What it is waited for, if it is.
     pub fn awaited(&self, now: f64, mode: Mode) -> Option<String> {
         let (sighting, quiet) = (&self.sighting, now - self.changed_at);
@@ -94,7 +110,9 @@ impl Folder {
             sight: Sight::Waking,
             stuck: false,
             identity: None,
+            missing_since: None,
             continuity: Continuity::Unknown,
+            was_forgotten: false,
             placed: BTreeMap::new(),
             arrivals: BTreeMap::new(),
             placing: Placing::default(),
@@ -109,7 +127,7 @@ impl Folder {
         if self.identity != snapshot.folder || !snapshot.changed.is_empty() || !snapshot.gone.is_empty() {
             self.changed_at = now;
         }
-        self.note_identity(snapshot.folder);
+        self.note_identity(snapshot.folder, now);
         self.placing.due = Some(now);
 
         let mut vacated = Vec::new();
@@ -126,11 +144,15 @@ impl Folder {
         vacated
     }
 
-    pub fn note_identity(&mut self, now: Option<FolderIdentity>) {
-        if self.identity.is_some_and(|before| now.is_none_or(|now| now.birth != before.birth)) {
+    pub fn note_identity(&mut self, found: Option<FolderIdentity>, now: f64) {
+        if self.identity.is_some_and(|before| found.is_none_or(|found| found.birth != before.birth)) {
             self.continuity = Continuity::Replaced;
+            self.missing_since = Some(now);
         }
-        self.identity = now;
+        if found.is_some() && self.missing_since.take().is_some_and(|since| now - since >= DELETED_AFTER) {
+            self.continuity = Continuity::Deleted;
+        }
+        self.identity = found;
     }
 
     /// Whether its runs know which of their checkpoints are in it.
@@ -151,11 +173,12 @@ impl Folder {
         self.placing = Placing::default();
     }
 
-    /// Whether all that is in it, or on its way, is known up to this step.
-    pub fn is_known_through(&self, step: u64, now: f64) -> bool {
+    /// Whether all that is in it, or on its way, is known up to this step, which was written at `saved_at`.
+    pub fn is_known_through(&self, step: u64, saved_at: Option<f64>, now: f64) -> bool {
         let may_matter = |arrival: &Arrival| {
-            let is_alive = now - arrival.changed_at < patience::OPEN;
-            is_alive && !arrival.sighting.is_final && arrival.sighting.step().is_some_and(|arriving| arriving <= step)
+            let is_below =
+                !arrival.sighting.is_final && arrival.sighting.step().is_some_and(|arriving| arriving <= step);
+            is_below && arrival.may_be_finished(saved_at, now)
         };
         self.has_been_placed() && !self.is_placing() && !self.stuck && !self.arrivals.values().any(may_matter)
     }
@@ -181,5 +204,34 @@ impl Folder {
     pub fn first_problem(&self, now: f64, mode: Mode) -> Option<Fault> {
         let mut given_up = self.arrivals.values().filter(|arrival| arrival.awaited(now, mode).is_none());
         given_up.find_map(|arrival| arrival.sighting.contents.as_ref().err()).cloned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{Series, Stamp};
+
+    #[test]
+    fn a_half_written_checkpoint_is_given_up_sooner_once_a_later_one_is_whole() {
+        let written_at_100 = |completion| {
+            let sighting = Sighting {
+                path: "out/checkpoint-40".into(),
+                stamp: Stamp(1),
+                saved_at: 0.0,
+                quiet_seconds: 0.0,
+                named_step: Some(40),
+                series: Series(1),
+                is_final: false,
+                completion,
+                disk_bytes: 0,
+                contents: Err(Fault::new(Cause::Incomplete, "it is cut short")),
+            };
+            Arrival { sighting, changed_at: 100.0, hashing: false }
+        };
+        let half = written_at_100(Completion::AwaitsState);
+        assert!(half.may_be_finished(Some(110.0), 159.0) && !half.may_be_finished(Some(110.0), 161.0));
+        assert!(half.may_be_finished(Some(90.0), 699.0) && !half.may_be_finished(Some(90.0), 701.0));
+        assert!(written_at_100(Completion::Empty).may_be_finished(Some(110.0), 699.0));
     }
 }

@@ -301,17 +301,9 @@ pub fn entitle(history: &mut History, id: CheckpointId) {
     let title = match (history.deciding_curve(), history.deciding_loss(id)) {
         (_, None) => return,
         (None, Some(loss)) => Title::Logged { loss },
-        (Some(curve), Some(_)) => {
-            Title::Scored { data: curve.set.path.clone(), protocol: curve.protocol.unwrap_or_default() }
-        }
+        (Some(curve), Some(_)) => Title::Scored { protocol: curve.protocol.unwrap_or_default() },
     };
-    let is_outdated = |earlier: &Title| match (earlier, &title) {
-        (Title::Scored { data, protocol }, Title::Scored { data: new_data, protocol: new_protocol }) => {
-            data == new_data || protocol == new_protocol
-        }
-        (Title::Logged { .. }, Title::Logged { .. }) => true,
-        _ => false,
-    };
+    let is_outdated = |earlier: &Title| matches!((earlier, &title), (Title::Logged { .. }, Title::Logged { .. }));
     if !history[id].titles.contains(&title) {
         let mut titles: Vec<_> = history[id].titles.iter().filter(|earlier| !is_outdated(earlier)).cloned().collect();
         titles.push(title);
@@ -326,11 +318,11 @@ pub fn is_beaten(history: &History, former: &CheckpointRecord, rival: &Checkpoin
         _ => false,
     };
     let is_lost = |title: &Title| match title {
-        // More of the same file, or the same text in another, is still the same measure.
-        Title::Scored { data, protocol } => {
-            history.deciding_curve().is_some_and(|curve| curve.set.path == *data || curve.protocol == Some(*protocol))
-                && is_better(history.deciding_loss(rival.id), history.deciding_loss(former.id))
-        }
+        Title::Scored { protocol } => history.set_keys().any(|key| {
+            let loss =
+                |id| history.loss(key, id).filter(|loss| loss.protocol == *protocol).map(|loss| loss.figures.loss);
+            is_better(loss(rival.id), loss(former.id))
+        }),
         Title::Logged { loss } => {
             !rival.superseded && is_better(history.logged_up_to(rival.step).validation(), Some(*loss))
         }

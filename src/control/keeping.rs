@@ -27,6 +27,9 @@ const GONE_GAPS: f64 = 3.0;
 const GONE_SECONDS: f64 = 600.0;
 pub const LONG_SILENCE: f64 = 3600.0;
 
+/// As `GONE_SECONDS`, where it is the last copy of a best that would be given up for the trainer.
+const SURELY_ALIVE_SECONDS: f64 = 120.0;
+
 pub struct Keeping {
     pub under_way: Option<Chore>,
     /// Whether that has stopped making progress.
@@ -98,14 +101,35 @@ impl Keeping {
     }
 }
 
+fn silence(run: &Run, now: Now) -> Option<f64> {
+    run.pace.silence(now.steady).or_else(|| run.history.last_save().map(|last| (now.wall - last.saved_at).abs()))
+}
+
 /// Whether more saves are to be expected.
 pub fn is_training(run: &Run, now: Now) -> bool {
-    let by_file_time = || run.history.last_save().map(|last| (now.wall - last.saved_at).abs());
     let longest = run.pace.usual_gap().map_or(LONG_SILENCE, |gap| GONE_SECONDS.max(GONE_GAPS * gap));
     !run.history.run.displaced
         && !run.history.is_finished()
         && run.sources.trainer_has_any()
-        && run.pace.silence(now.steady).or_else(by_file_time).is_some_and(|silence| silence < longest)
+        && silence(run, now).is_some_and(|silence| silence < longest)
+}
+
+/// Whether there is good reason to think so. A job that the hook has stopped may still finish one save.
+fn is_surely_training(run: &Run, now: Now) -> bool {
+    let history = &run.history;
+    let has_command = run.hook().is_some_and(|hook| !hook.command.is_empty());
+    let acted = history.run.conditions.alerts.acted.as_ref().filter(|_| has_command);
+    let was_stopped = acted.is_some_and(|acted| history.from_step(acted.saved_through + 1).len() < 2);
+    let gap = run.pace.usual_gap().or_else(|| history.usual_gap()).unwrap_or(0.0);
+    !was_stopped && silence(run, now).is_some_and(|silence| silence < SURELY_ALIVE_SECONDS.max(GONE_GAPS * gap))
+}
+
+/// Whether a run that has just been looked at afresh had long stopped saving. It goes by when its files last changed,
+/// which no copy can backdate.
+pub fn was_left_long_ago(run: &Run, now: f64) -> bool {
+    let longest = run.history.usual_gap().map_or(LONG_SILENCE, |gap| GONE_SECONDS.max(GONE_GAPS * gap));
+    let mut originals = run.sources.with_originals().filter_map(|id| run.sources.original(id));
+    run.sources.trainer_has_any() && originals.all(|original| now - original.changed_at > longest)
 }
 
 /// Works out the best that can still be kept, after a change to the results or to where weights are.
@@ -180,7 +204,12 @@ pub fn plan(run: &mut Run, folder: Option<&Folder>, trainers_need: &dyn Fn(u64) 
         is_urgent: run.alerting.awaits_copy,
         in_use: &|id| run.working.is_using(id),
         space,
-        room: Room { for_any_trainer: trainers_need(space.device), is_running_out, is_being_written },
+        room: Room {
+            for_any_trainer: trainers_need(space.device),
+            is_running_out,
+            is_surely_needed: is_running_out && mode == Mode::Watch && is_surely_training(run, now),
+            is_being_written,
+        },
         can_link: shares_device && !run.keeping.link_failed,
         last_copied_at: run.keeping.last_copied_at,
     };
@@ -193,6 +222,7 @@ pub fn plan(run: &mut Run, folder: Option<&Folder>, trainers_need: &dyn Fn(u64) 
     let best_copy = situation.best_copy();
     let mut notes = situation.notes();
     notes.extend(run.keeping.failure.clone());
+    notes.extend(note_on_place(run));
     run.keeping.lacks_room = matches!(best_copy, BestCopy::NoRoom(_));
     run.keeping.best_is_coming = best_copy == BestCopy::Coming && run.keeping.failure.is_none() && !run.keeping.stuck;
     run.keeping.planned = chore.or((run.keeping.next_stock <= now.steady).then_some(Chore::TakeStock));
@@ -202,6 +232,16 @@ pub fn plan(run: &mut Run, folder: Option<&Folder>, trainers_need: &dyn Fn(u64) 
         run.keeping.changes = 0;
     }
     describe(run, notes);
+}
+
+/// For copies that have had to go beside their usual folder.
+fn note_on_place(run: &Run) -> Option<String> {
+    let folder = run.sources.stock.as_ref()?.folder.as_ref()?;
+    let is_beside = folder.extension().is_some_and(|mark| *mark == *run.history.run.conditions.keeping.owner);
+    let usual = folder.with_extension("");
+    is_beside.then(|| {
+        format!("{} is not this database's, and is left as it is. It may hold an earlier best.", usual.display())
+    })
 }
 
 fn describe(run: &mut Run, notes: Vec<String>) {

@@ -26,8 +26,10 @@ pub enum Continuity {
     Unbroken,
     /// No one was watching.
     Unknown,
-    /// It was deleted or swapped, which no trainer does.
+    /// It was swapped or made anew, as a script that saves only one model may do at each save.
     Replaced,
+    /// It was gone for a while, which is no trainer's doing.
+    Deleted,
     /// Another experiment has taken it.
     Displaced,
 }
@@ -47,23 +49,53 @@ pub enum LogEvidence {
 /// The recorded checkpoint whose weights these are; one on the curve rather than a superseded one.
 pub fn recognise(history: &History, sighting: &Sighting) -> Option<CheckpointId> {
     let contents = sighting.contents.as_ref().ok()?;
-    let is_in_place = |known: &&CheckpointRecord| match contents.step {
+    let is_same = |known: &&CheckpointRecord| match (contents.content, known.content) {
+        (Some(found), Some(recorded)) => found == recorded,
+        _ => !needs_hash(history, known, sighting, contents),
+    };
+    let best = with_fingerprint(history, contents).filter(is_same).max_by_key(|known| (!known.superseded, known.id));
+    best.or_else(|| without_fingerprint(history, contents).find(is_same)).map(|known| known.id)
+}
+
+/// Whether only the hash of all these weights, which has not been taken, can tell if they are recorded.
+pub fn hangs_on_hash(history: &History, sighting: &Sighting) -> bool {
+    let Ok(contents @ Contents { content: None, .. }) = &sighting.contents else { return false };
+    let mut likely = with_fingerprint(history, contents).chain(without_fingerprint(history, contents));
+    likely.next().is_some() && recognise(history, sighting).is_none()
+}
+
+/// A fingerprint misses training that moves only a few rows. The signs of that are a run whose checkpoints share one,
+/// and a log that is not the recorded checkpoint's.
+fn needs_hash(history: &History, known: &CheckpointRecord, sighting: &Sighting, contents: &Contents) -> bool {
+    if known.stamp == sighting.stamp || known.content.is_none() {
+        return false;
+    }
+    let differs = |other: &CheckpointRecord| other.content.is_some_and(|content| Some(content) != known.content);
+    let has_other_log = || !matches!(compare_logs(history, contents), LogEvidence::Agrees | LogEvidence::Silent);
+    known.fingerprint.is_none()
+        || history.with_fingerprint(contents.fingerprint).any(differs)
+        || !known.superseded && has_other_log()
+}
+
+/// Whether it is the model that the run left at its end, which may be found with no checkpoints beside it.
+pub fn is_final_model(history: &History, sighting: &Sighting) -> bool {
+    let (Ok(contents), None) = (&sighting.contents, sighting.named_step) else { return false };
+    let recorded = history.run.conditions.lineage.final_model.and_then(|model| model.fingerprint);
+    let is_a_save = |known: &CheckpointRecord| known.kind == CheckpointKind::Numbered && known.step > 0;
+    recorded == Some(contents.fingerprint)
+        || contents.step.is_none() && history.with_fingerprint(contents.fingerprint).any(is_a_save)
+}
+
+fn with_fingerprint<'a>(history: &'a History, contents: &Contents) -> impl Iterator<Item = &'a CheckpointRecord> {
+    let step = contents.step;
+    history.with_fingerprint(contents.fingerprint).filter(move |known| match step {
         Some(step) => known.step == step && known.kind != CheckpointKind::Base,
         None => matches!(known.kind, CheckpointKind::Counted | CheckpointKind::Final),
-    };
-    let is_same_file = |known: &&CheckpointRecord| {
-        known.stamp == sighting.stamp || contents.content.is_some() && known.content == contents.content
-    };
-    let fingerprinted = history.with_fingerprint(contents.fingerprint).filter(is_in_place);
-    let best = fingerprinted.max_by_key(|known| (!known.superseded, known.id));
-    best.or_else(|| without_fingerprint(history, contents).find(is_same_file)).map(|known| known.id)
+    })
 }
 
 /// The checkpoints of format 1 that these weights might be. Only their stamp or the hash of all their weights can tell.
-pub fn without_fingerprint<'a>(
-    history: &'a History,
-    contents: &Contents,
-) -> impl Iterator<Item = &'a CheckpointRecord> {
+fn without_fingerprint<'a>(history: &'a History, contents: &Contents) -> impl Iterator<Item = &'a CheckpointRecord> {
     let step = contents.step;
     history.without_fingerprint().rev().filter(move |known| {
         known.content.is_some() && step.map_or(known.kind != CheckpointKind::Numbered, |step| known.step == step)
@@ -78,10 +110,14 @@ pub fn kinship(history: &History, sources: &Sources, contents: &Contents, contin
     let lineage = &history.run.conditions.lineage;
     let is_other_model = lineage.architecture.is_some_and(|known| known != contents.architecture);
     let Some(step) = contents.step else {
-        if last_save.kind != CheckpointKind::Counted || is_other_model || continuity == Continuity::Displaced {
+        let settings = contents.start.settings();
+        let is_other_start = settings.zip(lineage.settings).is_some_and(|(found, known)| found != known);
+        let was_given_up = matches!(continuity, Continuity::Displaced | Continuity::Deleted);
+        if last_save.kind != CheckpointKind::Counted || is_other_model || is_other_start || was_given_up {
             return Kinship::Unrelated;
         }
-        return Kinship::Assumed { rewinds_to: None, doubted: continuity == Continuity::Unknown };
+        // The Trainer mostly saves such a model once, so a second may well be another job's.
+        return Kinship::Assumed { rewinds_to: None, doubted: continuity == Continuity::Unknown || settings.is_some() };
     };
 
     let replaces = history.at_step(step).is_some_and(CheckpointRecord::is_known_save);
@@ -127,7 +163,7 @@ pub fn kinship(history: &History, sources: &Sources, contents: &Contents, contin
         // Folders are often copied in the order of their names, in which 110 comes before 22.
         _ if has_later => Kinship::Assumed { rewinds_to: None, doubted: !same_settings },
         _ if is_below => Kinship::Unrelated,
-        Continuity::Replaced => Kinship::Unrelated,
+        Continuity::Replaced | Continuity::Deleted => Kinship::Unrelated,
         Continuity::Unknown => Kinship::Assumed { rewinds_to: None, doubted: !same_settings },
         Continuity::Unbroken => Kinship::Assumed { rewinds_to: None, doubted: false },
     }

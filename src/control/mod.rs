@@ -280,7 +280,7 @@ impl Controller {
         folder.stuck = false;
         match folder.sight {
             Sight::Resting if snapshot.whole => {
-                folder.note_identity(snapshot.folder);
+                folder.note_identity(snapshot.folder, now);
                 return folder.clear(Sight::Waking);
             }
             Sight::Awaited if snapshot.whole => folder.sight = Sight::First,

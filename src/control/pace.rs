@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::sources::Sources;
-use crate::history::{CheckpointKind, History};
+use crate::history::{CheckpointKind, CheckpointRecord, History};
 
 const REMEMBERED_GAPS: usize = 5;
 const REMEMBERED_LIFESPANS: usize = 4;
@@ -14,6 +14,9 @@ pub const LONGEST_ROTATION: usize = 64;
 /// A slow disk's rate, to start a copy in time.
 const COPIED_BYTES_A_SECOND: f64 = 200e6;
 
+/// Checkpoints that are written closer together than this many seconds are being copied.
+const SHORTEST_GAP: f64 = 1.0;
+
 /// Times are by our own steady clock, since the file system's may be anything.
 #[derive(Default)]
 pub struct Pace {
@@ -23,6 +26,8 @@ pub struct Pace {
     pub checkpoint_bytes: u64,
     /// The step that the trainer spares in its rotation.
     pub spared_step: Option<u64>,
+    /// For the last recorded weights to be written anew: their file's time then and now.
+    last_repeat: Option<(f64, f64)>,
 }
 
 impl Pace {
@@ -31,6 +36,17 @@ impl Pace {
         if self.gaps.len() > REMEMBERED_GAPS {
             self.gaps.pop_front();
         }
+    }
+
+    /// For weights that are on record, and have been written at `saved_at`. Returns whether they follow the ones before
+    /// at something like the pace at which they were first saved, as a rerun's do and a copy's do not.
+    pub fn note_repeat(&mut self, recorded: &CheckpointRecord, saved_at: f64) -> bool {
+        if saved_at == recorded.saved_at {
+            return false;
+        }
+        self.last_repeat.replace((recorded.saved_at, saved_at)).is_some_and(|(then, now)| {
+            recorded.saved_at > then && saved_at - now >= SHORTEST_GAP.max((recorded.saved_at - then) / 2.0)
+        })
     }
 
     /// A gap in which no one was looking is too long, so one alone says nothing, and of two the shorter counts.

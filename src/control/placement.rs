@@ -10,8 +10,8 @@ use super::folder::{Arrival, Folder, Sight};
 use super::kinship::{self, Continuity, Kinship, LogEvidence};
 use super::reconcile::{self, Joining};
 use super::run::Run;
-use super::{Contents, Controller, Effect, Log, Look, Now, Records, Sighting, patience};
-use crate::history::{CheckpointKind, Leftover};
+use super::{Contents, Controller, Effect, Log, Look, Now, Records, Sighting, alerts, keeping, patience};
+use crate::history::{CheckpointKind, CheckpointRecord, Leftover};
 use crate::record::{CheckpointId, RunId, Series};
 
 /// Seconds between tries at arrivals that are being waited for.
@@ -76,6 +76,9 @@ impl Controller {
         reconcile::add_base(&mut run.history, &mut self.ids);
         if folder.sight == Sight::First {
             run.alerting.wait_for_all_of(&run.history);
+            if std::mem::take(&mut folder.was_forgotten) || keeping::was_left_long_ago(run, now.steady) {
+                alerts::mark_lifeless(&mut run.history);
+            }
         } else if !batch.gainers.is_empty() {
             run.pace.note_save(now.steady);
         }
@@ -135,9 +138,8 @@ impl Controller {
     /// Returns whether any arrival has to wait for the hash of its weights.
     fn ask_for_hashes(&mut self, path: &Path, folder: &mut Folder, ready: &[PathBuf]) -> bool {
         let needs_hash = |sighting: &Sighting| {
-            let Ok(contents @ Contents { content: None, .. }) = &sighting.contents else { return false };
-            let mut runs = self.runs_at(path, folder);
-            runs.any(|run| kinship::without_fingerprint(&run.history, contents).next().is_some())
+            let is_a_relative = |run: &&Run| run.folder() == path || !sighting.is_final;
+            self.runs.values().filter(is_a_relative).any(|run| kinship::hangs_on_hash(&run.history, sighting))
                 && self.runs_at(path, folder).all(|run| kinship::recognise(&run.history, sighting).is_none())
         };
         let waiting: Vec<_> = ready.iter().filter(|at| needs_hash(&folder.arrivals[*at].sighting)).collect();
@@ -162,7 +164,10 @@ impl Controller {
                 let id = kinship::recognise(&run.history, &arrival.sighting)?;
                 Some((run.history[id].superseded, run.id(), id))
             });
-            let Some((_, run, id)) = known.min_by_key(|(superseded, ..)| *superseded) else { continue };
+            let Some((_, run, id)) = known.min_by_key(|(superseded, ..)| *superseded) else {
+                self.place_lone_final(path, folder, at);
+                continue;
+            };
             if reconcile::welcome_back(self.runs.get_mut(&run).expect("it is loaded"), id, arrival, contents) {
                 if !arrival.sighting.is_final {
                     folder.placing.returned.insert(run);
@@ -171,6 +176,15 @@ impl Controller {
                 folder.placed.insert(at.clone(), (run, id));
             }
         }
+    }
+
+    /// A final model is no new experiment for having lost its checkpoints, or for being put back before them.
+    fn place_lone_final(&self, path: &Path, folder: &mut Folder, at: &Path) {
+        let sighting = &folder.arrivals[at].sighting;
+        let is_its_run = |run: &&Run| !sighting.is_final && kinship::is_final_model(&run.history, sighting);
+        let Some(run) = self.runs_at(path, folder).find(is_its_run).map(Run::id) else { return };
+        folder.placing.returned.insert(run);
+        folder.arrivals.remove(at);
     }
 
     /// Returns whether a run of another folder has moved here; none while it is not known if it is still there too.
@@ -226,9 +240,8 @@ impl Controller {
         if folder.current.is_some_and(|current| self.runs[&current].sources.trainer_has_any()) {
             return Ok(());
         }
-        let has_returned = |run: &&Run| {
-            returned.contains(&run.id()) || folder.continuity == Continuity::Replaced && run.sources.trainer_has_any()
-        };
+        let is_replaced = matches!(folder.continuity, Continuity::Replaced | Continuity::Deleted);
+        let has_returned = |run: &&Run| returned.contains(&run.id()) || is_replaced && run.sources.trainer_has_any();
         let present = self.runs_at(path, folder).filter(has_returned);
         if let Some(run) = present.max_by_key(|run| (!run.history.run.displaced, run.id())) {
             self.hand_folder_to(run.id(), path, folder, records)?;
@@ -276,13 +289,26 @@ impl Controller {
             Some((_, Kinship::Unrelated)) | None => (self.add_run(path, records, now)?, None, false),
         };
         let joining = Joining { rewinds_to, doubted, found_with: batch.first_id };
+        let twin = self.twin_acted_on(&arrival.sighting).cloned();
         let loaded = self.runs.get_mut(&run).expect("it is loaded");
         let id = reconcile::add_save(loaded, &arrival, &contents, joining, &mut self.ids);
+        if twin.is_some_and(|twin| !loaded.pace.note_repeat(&twin, arrival.sighting.saved_at)) {
+            alerts::mark_lifeless(&mut loaded.history);
+        }
         folder.placed.insert(at.to_owned(), (run, id));
         if !batch.gainers.contains(&run) {
             batch.gainers.push(run);
         }
         Ok(())
+    }
+
+    /// The same checkpoint in a run for which the hook has fired, as when that run's folder is being backed up.
+    fn twin_acted_on(&self, sighting: &Sighting) -> Option<&CheckpointRecord> {
+        let mut histories = self.runs.values().map(|run| &run.history);
+        histories.find_map(|history| {
+            history.run.conditions.alerts.acted.as_ref()?;
+            history.get(kinship::recognise(history, sighting)?)
+        })
     }
 
     /// A run that the checkpoint's log proves; else the one that is saving now; else one that it follows on from.

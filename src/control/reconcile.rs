@@ -4,7 +4,7 @@ use super::folder::Arrival;
 use super::kinship::{self, LogEvidence};
 use super::run::Run;
 use super::sources::Original;
-use super::{Contents, Ids, Sighting};
+use super::{Contents, Ids, Sighting, alerts};
 use crate::history::{CheckpointKind, CheckpointRecord, CheckpointState, FinalModel, History};
 use crate::record::{AnyPath, CheckpointId, Stamp, Start};
 
@@ -26,6 +26,9 @@ pub fn welcome_back(run: &mut Run, id: CheckpointId, arrival: &Arrival, contents
         restore(run, id, contents);
     } else if is_rewritten && !run.sources.trainer_has(id) && !take_own_log(history, id, contents) {
         return false;
+    }
+    if is_rewritten && !run.sources.trainer_has(id) && run.pace.note_repeat(&run.history[id], sighting.saved_at) {
+        alerts::note_rerun(run, id);
     }
     if !run.sources.trainer_has(id) {
         run.history.edit(id, |checkpoint| {

@@ -14,6 +14,7 @@ use super::retries::Retries;
 use super::sources::Sources;
 use super::work::Working;
 use super::{Orders, Records, Sighting};
+use crate::config::Hook;
 use crate::history::{CheckpointKind, CheckpointState, History, SetRecord, TaskKey};
 use crate::record::{CheckpointId, Facts, RunId, Start};
 
@@ -77,6 +78,10 @@ impl Run {
         &self.history.run.folder
     }
 
+    pub fn hook(&self) -> Option<&Hook> {
+        self.orders.as_ref()?.config.hook.as_ref()
+    }
+
     /// Forgets what it had in its folder.
     pub fn leave_folder(&mut self) {
         for id in self.sources.with_originals() {
@@ -103,8 +108,7 @@ impl Run {
         let Ok(contents) = &sighting.contents else { return false };
         let lineage = &self.history.run.conditions.lineage;
         let is_recorded = kinship::recognise(&self.history, sighting).is_some_and(|id| self.history[id].step > 0)
-            || contents.step.is_none()
-                && self.history.last_save().is_some_and(|last| last.fingerprint == Some(contents.fingerprint));
+            || kinship::is_final_model(&self.history, sighting);
         is_recorded
             || match kinship::kinship(&self.history, &self.sources, contents, Continuity::Unknown) {
                 Kinship::Proven { .. } => true,

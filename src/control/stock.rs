@@ -93,6 +93,8 @@ pub struct Stock {
     /// None until there has been something to keep.
     pub folder: Option<PathBuf>,
     pub copies: Vec<KeptCopy>,
+    /// The names of what is there and is not known for a copy.
+    pub strays: Vec<String>,
     pub space: Option<Space>,
     /// Why the order was not carried out.
     pub failure: Option<Fault>,

@@ -110,7 +110,9 @@ impl Controller {
         let mut inherited = None;
         let mut stale_final = None;
         if let Some(outgoing) = folder.current.replace(id) {
-            let others = self.other_listings(id, records)?;
+            // The incoming run's name is not free either, until its copies have moved.
+            let mut others = self.listings(records)?;
+            others.retain(|other| other.id != id || self.runs[&id].history.run.conditions.keeping.folder.is_some());
             let run = self.runs.get_mut(&outgoing).expect("the current run is loaded");
             if run.history.last_save().is_some() {
                 let name = naming::numbered(&run.history.run.name, &others);
@@ -189,6 +191,7 @@ impl Controller {
         let dismissal = history.run.displaced.then(|| Change::Dismiss(history.run.folder.clone(), leftovers.collect()));
         if let Some(folder) = self.folders.get_mut(&history.run.folder.0) {
             folder.current = None;
+            folder.was_forgotten = !history.run.displaced;
             folder.clear(Sight::Waking);
         }
         self.drop_run(id, Vec::from_iter(dismissal));

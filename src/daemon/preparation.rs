@@ -32,11 +32,12 @@ pub fn prepare(entry: &RunConfig, state: &Path) -> Result<Prepared> {
             advice = "watch the folder that holds it, or give it to `stepwatch eval`"
         );
     }
-    refuse_own_folder_inside(state, &entry.dir)?;
+    refuse_own_folder_inside(state, state, &entry.dir)?;
     if let Some(keep_dir) = entry.keep_dir.clone() {
         let resolved = keep_dir.clone();
         refuse_own_folder_inside(
             &files::unless_stuck(move || files::canonical(&resolved)).unwrap_or(keep_dir),
+            state,
             &entry.dir,
         )?;
     }
@@ -57,12 +58,14 @@ pub fn prepare(entry: &RunConfig, state: &Path) -> Result<Prepared> {
 }
 
 /// A glob may match one of our own folders itself, which is then passed over.
-fn refuse_own_folder_inside(own: &Path, pattern: &Path) -> Result<()> {
+fn refuse_own_folder_inside(own: &Path, state: &Path, pattern: &Path) -> Result<()> {
     let resolved = files::canonical(pattern);
     let glob = files::wildcards(&resolved)?;
     let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
     let is_run = |above: &&Path| match &glob {
-        Some(glob) => *above != own && glob.matches_path_with(above, options) && !super::finder::is_ours(above),
+        Some(glob) => {
+            ![own, state].contains(above) && glob.matches_path_with(above, options) && !super::finder::is_ours(above)
+        }
         None => *above == resolved,
     };
     match own.ancestors().find(is_run) {

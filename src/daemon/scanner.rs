@@ -163,7 +163,8 @@ impl Scanner {
         let seen = Seen { stamped: candidate.stamped, completion, activity: activity.map(|all| all.stamp), outcome };
         self.seen.insert(path.clone(), seen);
         // A copy may bring old modification times with it. After the first look, a change is seen as it happens.
-        let changed = activity.map_or(0.0, |all| all.changed).max(candidate.stamped.changed);
+        let put_here = path.symlink_metadata().map_or(0.0, |about| about.ctime() as f64);
+        let changed = activity.map_or(put_here, |all| all.changed).max(candidate.stamped.changed);
         let age = (now() - changed).max(0.0);
         if may_be_unfinished && (is_news && self.has_looked || age < 600.0) {
             self.unfinished.insert(path.clone());

@@ -38,8 +38,8 @@ impl CheckpointState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Title {
-    /// Our loss on this data.
-    Scored { data: AnyPath, protocol: Protocol },
+    /// Our loss on these very tokens.
+    Scored { protocol: Protocol },
     /// The trainer's own validation loss, which was this.
     Logged { loss: f64 },
     /// It was found kept as the best, with no record of why.

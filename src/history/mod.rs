@@ -15,6 +15,7 @@ pub use checkpoint::{CheckpointKind, CheckpointRecord, CheckpointState, Title};
 pub use losses::{Curve, Loss, ProtocolRecord, SampleRecord, SetKey, SetRecord};
 pub use run::{
     Acted, Alerts, Conditions, CopyRecord, CopyRole, FinalModel, Keeping, Lineage, NOTHING_SCORED, Notice, RunRecord,
+    WITHHELD,
 };
 pub use tasks::{TaskKey, TaskScore, TaskScores};
 
@@ -22,6 +23,9 @@ use crate::record::{CheckpointId, Fingerprint, Logged, Protocol, SampleKey};
 
 /// The spacing of saves is taken from this many of the latest.
 const RECENT_SAVES: usize = 16;
+
+/// The time between saves is taken from this many of the latest.
+const TIMED_SAVES: usize = 200;
 
 pub struct History {
     /// Edited directly. Whether it changed is found by comparing it with what was last stored.
@@ -184,6 +188,14 @@ impl History {
         let mut gaps: Vec<_> = steps.windows(2).map(|pair| pair[0] - pair[1]).collect();
         gaps.sort_unstable();
         gaps.get(gaps.len().saturating_sub(1) / 2).copied().or(self.run.facts.save_steps)
+    }
+
+    /// The usual seconds between saves by their files' times, once there have been three.
+    pub fn usual_gap(&self) -> Option<f64> {
+        let saves = self.on_curve().rev().take(TIMED_SAVES).filter(|one| one.kind != CheckpointKind::Base);
+        let mut times: Vec<_> = saves.map(|checkpoint| checkpoint.saved_at).collect();
+        times.sort_by(f64::total_cmp);
+        crate::stats::median(times.windows(2).map(|pair| pair[1] - pair[0]).collect()).filter(|_| times.len() >= 3)
     }
 
     /// Whether the trainer's last step or its final model has been seen.

@@ -8,6 +8,8 @@ use crate::record::{AnyPath, Architecture, CheckpointId, Facts, Fingerprint, Run
 
 pub const NOTHING_SCORED: &str = "no checkpoint has been scored yet";
 
+pub const WITHHELD: &str = "on_verdict waits for the next save, since these checkpoints are old or copied, and any job there now may be another.";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunRecord {
     pub id: RunId,
@@ -152,6 +154,10 @@ pub struct Alerts {
     /// How often it has fired, which makes each notice's id a new one.
     pub fired: u32,
     pub outbox: Vec<Notice>,
+    /// The checkpoints up to this one were not left by a job that is running, so there is none for them to stop.
+    pub lifeless_through: Option<CheckpointId>,
+    /// Whether that is all that keeps the hook from firing.
+    pub is_withheld: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -159,6 +165,8 @@ pub struct Acted {
     pub states: Vec<State>,
     /// The latest checkpoint whose verdict was acted on.
     pub checkpoint: CheckpointId,
+    /// The highest step that had been saved by then.
+    pub saved_through: u64,
 }
 
 /// One firing of `on_verdict`. The run's name and paths are left out, since they may change before it is delivered.

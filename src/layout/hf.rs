@@ -8,11 +8,11 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Checkpoint, Format, MAX_STEP};
+use super::{Checkpoint, Format, MAX_STEP, labelled_step};
 use crate::fault::{fault, refuse};
 use crate::files;
 use crate::pickle::Archive;
-use crate::record::Logged;
+use crate::record::{Logged, Start, TrainerSettings};
 
 pub(super) const STATE: &str = "trainer_state.json";
 pub(super) const ARGUMENTS: &str = "training_args.bin";
@@ -79,6 +79,10 @@ pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
     // These only refine defaults, so a file that cannot be read is as good as none.
     if let Ok(archive) = Archive::open(&dir.join(ARGUMENTS)) {
         let arguments = archive.pickle.root();
+        // `save_model` leaves no step and no log, so only these tell one job's model from another's.
+        if found.log_file.is_none() && labelled_step(&files::name(dir).to_lowercase()).is_none() {
+            found.start = Start::Fresh(TrainerSettings::of(&arguments.json()));
+        }
         let length = ["max_length", "max_seq_length"].iter().find_map(|key| arguments.get(key)?.count());
         found.training_length = length.filter(|&length| length > 0).map(|length| length as usize);
         if arguments.get("save_strategy").and_then(|strategy| strategy.argument(0)?.str()) == Some("best") {

@@ -23,9 +23,6 @@ use crate::history::{CheckpointRecord, CheckpointState, Curve, History, TaskScor
 use crate::record::{Baseline, CheckpointId, Figures, Logged, Protocol, RunId, SheetHealth, State, TaskFigures};
 use crate::stats;
 
-/// The time between saves is taken from this many of the latest.
-const RECENT_SAVES: usize = 200;
-
 /// A trainer that does not say when it will stop is taken to have finished this many seconds into a stall.
 const LONGEST_STALL: f64 = 1800.0;
 
@@ -163,7 +160,7 @@ impl Summary {
         let (run, conditions) = (&history.run, &history.run.conditions);
         let judged = history.on_curve().rev().filter_map(|checkpoint| Some((checkpoint.step, checkpoint.verdict?)));
         let last_saved = history.on_curve().next_back();
-        let gap = usual_gap(history);
+        let gap = history.usual_gap();
         let learnt_stall = gap.filter(|_| run.facts.hides_overfitting.is_none()).map(|gap| 3.0 * gap);
         let stall_seconds = conditions.stall_seconds.map(|seconds| seconds as f64).or(learnt_stall);
         let stall_ends = last_saved.zip(stall_seconds).map(|(last, stall)| last.saved_at + stall + LONGEST_STALL);
@@ -290,13 +287,4 @@ impl Checkpoint {
 pub fn with_core(tasks: Vec<(String, Option<Baseline>, TaskFigures)>) -> Named<TaskFigures> {
     let core = stats::tasks::core(tasks.iter().map(|(_, baseline, figures)| (*baseline, figures)));
     Named(tasks.into_iter().map(|(name, _, figures)| (name, figures)).chain(core).collect())
-}
-
-/// The usual time between saves, once there have been three.
-fn usual_gap(history: &History) -> Option<f64> {
-    let saves =
-        history.on_curve().rev().take(RECENT_SAVES).filter(|one| one.kind != crate::history::CheckpointKind::Base);
-    let mut times: Vec<_> = saves.map(|checkpoint| checkpoint.saved_at).collect();
-    times.sort_by(f64::total_cmp);
-    stats::median(times.windows(2).map(|pair| pair[1] - pair[0]).collect()).filter(|_| times.len() >= 3)
 }

@@ -1,7 +1,7 @@
 //! What there is to say about a run besides its verdict.
 
 use super::{Summary, cross_check};
-use crate::history::{CheckpointKind, CopyRole, Curve, History, TaskScores};
+use crate::history::{CheckpointKind, CopyRole, Curve, History, TaskScores, WITHHELD};
 
 pub(super) fn about(history: &History, summary: &Summary, curves: &[Curve], tasks: &TaskScores) -> Vec<String> {
     let conditions = &history.run.conditions;
@@ -12,6 +12,9 @@ pub(super) fn about(history: &History, summary: &Summary, curves: &[Curve], task
     notes.extend(summary.stuck.iter().map(|what| format!("Stuck: {what}.")));
     notes.extend(conditions.waiting.iter().map(|why| format!("Waiting: {why}.")));
     notes.extend(conditions.pace_note.clone().filter(|_| summary.backlog > 0));
+    if conditions.alerts.is_withheld && summary.watched {
+        notes.push(WITHHELD.into());
+    }
     notes.extend(about_the_best(history, summary));
     for step in &conditions.keeping.given_up {
         notes.push(format!("The copy of step {step} was given up, since the trainer's disk was about to run out."));

@@ -53,8 +53,9 @@ impl Store {
             if let Some((best, checkpoint)) = former.kept {
                 self.convert_kept(&mut conditions, &history, &best, checkpoint);
             }
+            let saved_through = history.last_save().map_or(0, |last| last.step);
             conditions.alerts.acted =
-                former.acted_on.map(|(state, checkpoint)| Acted { states: vec![state], checkpoint });
+                former.acted_on.map(|(state, checkpoint)| Acted { states: vec![state], checkpoint, saved_through });
             conditions.lineage.sets_at_last_save = history.sets().to_vec();
             conditions.lineage.final_model = former.final_saved_at.map(|saved_at| FinalModel {
                 fingerprint: None,

@@ -1,7 +1,7 @@
 //! The real controller, with models of the threads and processes that carry out its effects.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rand::Rng;
@@ -31,6 +31,7 @@ struct Lookout {
     identity: Option<FolderIdentity>,
     is_asked: bool,
     is_resting: bool,
+    to_hash: Vec<PathBuf>,
 }
 
 /// Something that one of the daemon's threads or workers gets to.
@@ -151,7 +152,8 @@ impl World {
                         lookout.is_resting = true;
                         self.tally.count("rest");
                     }
-                    Look::Again | Look::Hashing(_) => {}
+                    Look::Hashing(paths) => lookout.to_hash.extend(paths),
+                    Look::Again => {}
                 }
                 self.soon(0.01, Step::Look);
             }
@@ -208,6 +210,9 @@ impl World {
         let mut lookouts = std::mem::take(&mut daemon.lookouts);
         for (path, lookout) in lookouts.iter_mut().filter(|(_, lookout)| lookout.is_asked) {
             let mut snapshot = self.look(path, &mut lookout.seen);
+            if !lookout.to_hash.is_empty() {
+                self.add_hashes(&mut snapshot, path, &std::mem::take(&mut lookout.to_hash));
+            }
             let is_elsewhere = std::mem::replace(&mut lookout.identity, snapshot.folder) != snapshot.folder;
             if snapshot.whole || is_elsewhere || !snapshot.changed.is_empty() || !snapshot.gone.is_empty() {
                 if lookout.is_resting {
@@ -218,6 +223,16 @@ impl World {
         }
         self.daemon.as_mut().unwrap().lookouts = lookouts;
         Ok(())
+    }
+
+    fn add_hashes(&self, snapshot: &mut Snapshot, folder: &Path, to_hash: &[PathBuf]) {
+        snapshot.changed.retain(|sighting| !to_hash.contains(&sighting.path));
+        for mut sighting in self.look(folder, &mut None).changed.into_iter().filter(|one| to_hash.contains(&one.path)) {
+            if let Ok(contents) = &mut sighting.contents {
+                contents.content = Some(ContentHash(contents.fingerprint.0));
+            }
+            snapshot.changed.push(sighting);
+        }
     }
 
     fn read_weights(&mut self, attempt: AttemptId, job: Box<Job>) -> Outcome {

@@ -159,6 +159,9 @@ impl World {
         }
         snapshot.gone =
             before.keys().filter(|name| !now.contains_key(name)).map(|name| path.join(name.to_string())).collect();
+        if snapshot.whole {
+            snapshot.changed.iter_mut().for_each(|sighting| sighting.quiet_seconds = self.climate.dust);
+        }
         *seen = Some(now);
         snapshot
     }
@@ -251,6 +254,7 @@ impl World {
             soundness: copy.soundness,
         };
         Ok(Stock {
+            strays: Vec::new(),
             folder: kept.map(|kept| kept.path.clone()),
             copies: kept.iter().flat_map(|kept| &kept.copies).map(describe).collect(),
             space: Some(Space {

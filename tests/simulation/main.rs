@@ -11,6 +11,7 @@ mod world;
 
 use rayon::prelude::*;
 
+use trainer::Style;
 use world::{Climate, Tally, World};
 
 fn play(seeds: std::ops::Range<u64>, climate: impl Fn(u64) -> Climate + Sync) -> Tally {
@@ -74,6 +75,18 @@ fn histories_beyond_those_that_once_broke_a_promise_keep_them() {
 fn the_hook_fires_though_scoring_never_catches_up() {
     let tally = play(0..1000, Climate::always_behind);
     assert!(tally.get("command") == 1000 && tally.get("command while behind") > 700, "{tally:?}");
+}
+
+#[test]
+fn checkpoints_left_long_ago_stop_no_job_until_their_run_saves_again() {
+    let commands = |lateness: f64| {
+        let climate = |seed: u64| {
+            let plain = Climate { style: Style::Logged, limit: None, scoring: 0.5, ..Climate::any(5 * seed) };
+            Climate { overfits: true, finishes: false, lateness, dust: 86_400.0, ..plain }
+        };
+        play(0..50, climate).get("command")
+    };
+    assert_eq!([commands(20.0), commands(8.5)], [0, 50]);
 }
 
 #[test]

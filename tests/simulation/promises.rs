@@ -83,12 +83,10 @@ impl World {
         if self.disk.trainer_has(weights) || others().any(|other| other.weights() == weights) {
             return Ok(());
         }
-        let beats_it_on = |other: Weights, data: u64| {
-            let mut measures = self.user.sizes.iter().map(|&size| Measure { data, size });
-            other.experiment == weights.experiment
-                && measures.any(|measure| self.true_loss(other, measure) < self.true_loss(weights, measure))
+        let beats_it_on = |other: Weights, measure: Measure| {
+            other.experiment == weights.experiment && self.true_loss(other, measure) < self.true_loss(weights, measure)
         };
-        if named_on.iter().all(|&data| others().any(|other| beats_it_on(other.weights(), data))) {
+        if named_on.iter().all(|&measure| others().any(|other| beats_it_on(other.weights(), measure))) {
             self.tally.count("last copy of a beaten best deleted");
             return Ok(());
         }
@@ -200,10 +198,7 @@ impl World {
         let best =
             history.run.best_step.and_then(|step| history.at_step(step)).filter(|best| curve.get(best.id).is_some());
         if let Some(weights) = best.and_then(weights_of) {
-            self.named_best
-                .entry((history.run.conditions.keeping.owner.clone(), weights))
-                .or_default()
-                .insert(measure.data);
+            self.named_best.entry((history.run.conditions.keeping.owner.clone(), weights)).or_default().insert(measure);
         }
         Ok(())
     }
@@ -394,8 +389,10 @@ impl World {
             && !history.is_finished()
             && files.iter().any(|file| history.with_fingerprint(file.weights().fingerprint()).next().is_some())
         {
+            let alerts = &history.run.conditions.alerts;
+            let may_be_no_jobs = !self.forgotten.is_empty() || self.tally.get("restore") > 0 || self.climate.dust > 0.0;
             promise!(
-                history.run.conditions.alerts.acted.is_some(),
+                alerts.acted.is_some() || alerts.is_withheld && may_be_no_jobs,
                 "promise 4: {name} overfits, and the hook is silent"
             );
         }

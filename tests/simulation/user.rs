@@ -21,8 +21,6 @@ pub struct User {
     pub folder: PathBuf,
     pub watched: Vec<PathBuf>,
     pub measure: Measure,
-    /// Every size of sample that there has been.
-    pub sizes: Vec<u64>,
     set_name: String,
     data_folder: u64,
     /// Among the runs, or else in the state folder.
@@ -53,7 +51,6 @@ impl User {
             folder: "/nowhere/out".into(),
             watched: vec!["/nowhere/out".into()],
             measure: Measure { data: 0, size: 4 },
-            sizes: vec![4],
             set_name: "val".into(),
             data_folder: 0,
             keeps_among_runs,
@@ -230,10 +227,7 @@ impl World {
         let way = ["sample_bytes", "the data's place", "the set's name", "other data"][self.random.random_range(0..4)];
         self.did("settings", way);
         match way {
-            "sample_bytes" => {
-                self.user.measure.size += 4;
-                self.user.sizes.push(self.user.measure.size);
-            }
+            "sample_bytes" => self.user.measure.size += 4,
             "the data's place" => self.user.data_folder += 1,
             "the set's name" => self.user.set_name.push('x'),
             _ => {

@@ -8,7 +8,7 @@ use rand_pcg::Pcg64;
 use crate::daemon::{Daemon, Step};
 use crate::disk::Disk;
 use crate::memory::Database;
-use crate::trainer::{Experiment, Style, Trainer, Weights};
+use crate::trainer::{Experiment, Measure, Style, Trainer, Weights};
 use crate::user::User;
 
 /// The error is a promise that was broken.
@@ -34,6 +34,8 @@ pub struct Climate {
     pub has_file_events: bool,
     /// When the daemon is first started, in saves.
     pub lateness: f64,
+    /// For how many seconds the checkpoints that a daemon finds at its start have been unchanged.
+    pub dust: f64,
     pub user_acts: usize,
     /// Between any two effects.
     pub crash_chance: f64,
@@ -68,6 +70,7 @@ impl Climate {
             keeps_among_runs: random.random_bool(0.1),
             has_file_events: random.random_bool(0.8),
             lateness: rough(random, &[0.0, 0.0, 0.0, 4.5, 9.5]),
+            dust: 0.0,
             user_acts: rough(random, &[0.0, 1.0, 1.0, 2.0, 3.0, 5.0]) as usize,
             crash_chance: rough(random, &[0.0, 0.002, 0.01]),
             death_chance: rough(random, &[0.0, 0.2]),
@@ -161,7 +164,7 @@ pub struct World {
     pub may_mix: bool,
     pub may_split: bool,
     /// By the owner's mark of the run that named it, each with the data on which it was named.
-    pub named_best: BTreeMap<(String, Weights), BTreeSet<u64>>,
+    pub named_best: BTreeMap<(String, Weights), BTreeSet<Measure>>,
     /// The owners' marks of the runs that the user has asked to forget.
     pub forgotten: BTreeSet<String>,
     /// The life of the daemon in which each notice was stored, and which have been delivered.

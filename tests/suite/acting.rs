@@ -79,6 +79,39 @@ fn a_change_of_settings_does_not_fire_it_again_and_a_resume_that_overfits_again_
     assert_eq!(scene.names(), ["out"]);
 }
 
+#[test]
+fn a_rerun_that_saves_the_same_weights_is_stopped_again_and_a_restore_is_not() {
+    let scene = Scene::new();
+    scene.write("watch.yaml", config(json!({})));
+    let save_all = |first_minute: u64, minutes_apart: u64| {
+        scene.shell("rm -rf out");
+        for (number, step) in (22..=154).step_by(22).enumerate() {
+            scene.save(step, step);
+            let time = 1_700_000_000 + 60 * (first_minute + minutes_apart * number as u64);
+            scene.shell(&format!("touch -d @{time} out/checkpoint-{step}/*"));
+        }
+        scene.once("--config watch.yaml");
+        fired(&scene).lines().count()
+    };
+    assert_eq!([save_all(0, 10), save_all(100, 1), save_all(0, 10), save_all(200, 10)], [1, 1, 1, 2]);
+    assert_eq!(scene.names(), ["out"]);
+}
+
+#[test]
+fn a_backup_of_a_stopped_run_stops_nothing_until_a_job_saves_in_it() {
+    let scene = Scene::new();
+    scene.write("watch.yaml", config(json!({"dir": "out*"})));
+    scene.replay("out", "--config watch.yaml", 154);
+    scene.save_in("out-bak", 88, 88);
+    scene.shell("cp -r out/* out-bak");
+    let runs = scene.json("watch --once --config watch.yaml")["runs"].take();
+    assert_eq!((&runs[1]["verdict"], fired(&scene).lines().count()), (&json!("overfitting"), 1));
+    assert_has(runs[1]["notes"].to_string(), "on_verdict waits for the next save");
+    scene.save_in("out-bak", 176, 176);
+    scene.json("watch --once --config watch.yaml");
+    assert_eq!(fired(&scene).lines().last(), Some("176 88 kept/out-bak/best right"));
+}
+
 /// A webhook's address, and the bodies that it has taken. It answers 503 to each try for which `refuses` says so.
 fn webhook(refuses: impl Fn(usize) -> bool + Send + 'static) -> (String, Arc<Mutex<Vec<Value>>>) {
     let (server, taken) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Vec::new())));

@@ -241,6 +241,89 @@ fn a_trainer_that_never_records_its_end_is_taken_to_have_finished_after_a_long_s
 }
 
 #[test]
+fn a_final_model_is_its_runs_when_the_checkpoints_are_gone_or_come_back_after_it() {
+    // The Trainer's last step, and its best loaded at the end with the last step's state.
+    for (weights, state) in [(154, None), (88, Some(154))] {
+        let scene = replayed();
+        copy(example(weights), scene.path("out"));
+        fs::remove_file(scene.path("out/trainer_state.json")).unwrap();
+        state.inspect(|&step| copy(example(step).join("trainer_state.json"), scene.path("out/trainer_state.json")));
+        scene.once(SCORING);
+        for act in ["mkdir aside && mv out/checkpoint-* aside", "mv aside/* out"] {
+            scene.shell(act);
+            assert_is_the_replayed_run(&scene, &scene.once(SCORING));
+            assert_eq!(scene.names(), ["out"]);
+        }
+        scene.shell("rm -r out/checkpoint-* && mv out shipped");
+        assert_is_the_replayed_run(&scene, &scene.once("shipped --val val.jsonl --prompts none"));
+    }
+}
+
+#[test]
+fn jobs_that_save_only_a_final_model_do_not_delete_each_others() {
+    let scene = Scene::new();
+    let save = |step: u64| {
+        copy(example(step), scene.path("draft"));
+        scene.shell("rm draft/trainer_state.json && mkdir -p out && mv draft/* out");
+    };
+    save(44);
+    let daemon = scene.watch(SCORING);
+    scene.wait_for_steps(&[1]);
+    wait_for("the copy", || (kept_steps(&scene.status()) == [1]).then_some(()));
+    save(66);
+    wait_for("both copies", || (kept_steps(&scene.status()) == [2, 1]).then_some(()));
+
+    scene.shell("rm -r out");
+    wait_for("the note", || scene.status()["notes"].to_string().contains("does not exist").then_some(()));
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    save(88);
+    daemon.wait_for_log("the one before is now named out~1");
+    assert_eq!(kept_steps(&named(&scene, "out~1")), [2, 1]);
+}
+
+#[test]
+fn experiments_that_train_only_a_few_rows_are_told_apart() {
+    let scene = Scene::new();
+    let save = |run: &str, experiment: u8| {
+        for step in [10, 20, 30] {
+            scene.save_other_experiment(run, 88, step);
+            let folder = scene.path(format!("{run}/checkpoint-{step}"));
+            let mut bytes = fs::read(folder.join("model.safetensors")).unwrap();
+            let first_value = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+            bytes[first_value] = step as u8 + experiment;
+            fs::write(folder.join("model.safetensors"), bytes).unwrap();
+            edit_json(folder.join("trainer_state.json"), |state| state["log_history"][0]["loss"] = json!(experiment));
+        }
+        scene.once(&format!("{run} --val val.jsonl --prompts none"))
+    };
+    save("out", 1);
+    scene.shell("rm -r out");
+    assert_eq!(steps(&save("other", 2)), [10, 20, 30]);
+    scene.shell("rm -r other");
+    assert_eq!(steps(&save("other", 3)), [10, 20, 30]);
+    assert_eq!(scene.names(), ["other", "other~1", "out"]);
+    assert_eq!(scene.count("(SELECT DISTINCT fingerprint FROM checkpoints)"), 1);
+    assert_eq!((scene.count("checkpoints"), scene.count("checkpoints WHERE superseded")), (9, 0));
+}
+
+#[test]
+fn the_best_of_an_experiment_that_gives_its_folder_back_is_under_its_new_name() {
+    let scene = replayed();
+    scene.shell("mv out first");
+    scene.save_other_experiment("out", 66, 22);
+    scene.once(SCORING);
+    scene.shell("rm -r out && mv first out");
+    assert_is_the_replayed_run(&scene, &scene.once(SCORING));
+    assert_has(named(&scene, "out~2")["best_path"].to_string(), "kept/out~2/best");
+}
+
+#[test]
+fn a_glob_passes_over_the_state_folder() {
+    let scene = Scene::with_steps(&[22]);
+    assert_eq!(scene.once("* --val val.jsonl --prompts none")["best_step"], 22);
+}
+
+#[test]
 fn a_link_that_is_pointed_elsewhere_is_followed() {
     let scene = Scene::new();
     scene.save_in("first", 22, 22);

@@ -71,14 +71,42 @@ fn a_best_on_other_text_does_not_replace_the_best_on_the_first() {
 }
 
 #[test]
-fn a_former_best_goes_once_a_better_one_is_kept_on_more_of_the_same_text() {
+fn the_best_stays_whatever_changes_the_text_under_the_same_file_name() {
+    let texts = |name: &str| -> Vec<Value> {
+        let rows = fs::read_to_string(repo("examples/overfit").join(name)).unwrap();
+        rows.lines().map(|row| serde_json::from_str::<Value>(row).unwrap()["text"].take()).collect()
+    };
+    let pairs = texts("val.jsonl").into_iter().zip(texts("train.jsonl").into_iter().cycle());
+    let columns: Vec<_> = pairs.map(|(a, b)| json!({"a": a, "b": b}).to_string()).collect();
+    let scene = Scene::new();
+    scene.write("val.jsonl", columns.join("\n"));
+    scene.replay("out", &format!("{SCORING} --text-field a"), 154);
+    let run = scene.once(&format!("{SCORING} --text-field b"));
+    assert_eq!(kept_steps(&run), [154, 88]);
+    copy(repo("examples/overfit/train.jsonl"), scene.path("val.jsonl"));
+    assert_eq!(kept_steps(&scene.once(&format!("{SCORING} --sample-bytes 300"))), [154, 88]);
+    scene.write("val.jsonl", columns.join("\n"));
+    assert_keeps_88(&scene, &scene.once(&format!("{SCORING} --text-field a")));
+}
+
+#[test]
+fn copies_that_a_fresh_database_does_not_know_are_left_and_named() {
+    let scene = replayed();
+    scene.shell("rm state/stepwatch.db*");
+    assert_has(scene.once(SCORING)["notes"].to_string(), "kept/out is not this database's");
+    assert_keeps_88(&scene, &json!({"best_step": 88, "best_path": "state/kept/out/best"}));
+}
+
+#[test]
+fn a_former_best_goes_once_a_better_one_is_kept_and_the_users_own_files_stay() {
     let scene = Scene::new();
     scene.replay("out", SCORING, 66);
     scene.write("state/kept/out/best/model.gguf", "the user's own");
     scene.save(88, 88);
-    let run = scene.once(&format!("{SCORING} --sample-bytes 4KiB"));
+    let run = scene.once(SCORING);
     assert_keeps_88(&scene, &run);
     assert_eq!(kept_steps(&run), [88]);
+    assert_has(run["notes"].to_string(), "copies/yours-from-step-66 is yours");
     let left = stepwatch::files::children(&scene.path("state/kept/out/copies/yours-from-step-66"));
     assert_eq!(left.iter().map(|path| stepwatch::files::name(path)).collect::<Vec<_>>(), ["model.gguf"]);
 }
@@ -277,6 +305,22 @@ fn the_last_copy_makes_way_for_the_trainer_only_if_that_lets_it_save() {
     fill(&scene, "disk", 520_000);
     wait_for("the note", || scene.status()["notes"].to_string().contains("step 88 was given up").then_some(()));
     scene.write("disk/out/next", vec![1; 600_000]);
+}
+
+#[test]
+#[ignore = "needs root, to mount a small file system"]
+fn no_room_is_made_for_a_trainer_that_the_hook_has_stopped() {
+    let scene = Scene::new();
+    let _disk = small_disk(&scene, "disk");
+    let hook = "on_verdict: {command: [touch, stopped]}";
+    scene.write("watch.yaml", format!("{{dir: disk/out, keep_dir: disk/kept, val: val.jsonl, prompts: none, {hook}}}"));
+    scene.replay("disk/out", "--config watch.yaml", 154);
+    assert!(scene.path("stopped").exists());
+    scene.write("disk/out/checkpoint-154/optimizer.pt", vec![1; 400_000]);
+    let _daemon = scene.watch("--config watch.yaml");
+    fill(&scene, "disk", 520_000);
+    std::thread::sleep(std::time::Duration::from_secs(25));
+    assert_keeps_88(&scene, &scene.status());
 }
 
 #[test]

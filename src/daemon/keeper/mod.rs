@@ -32,8 +32,12 @@ pub fn carry_out(order: &KeepOrder) -> Stock {
     let mut location = Location::find(order);
     let done = location.settle(order).and_then(|()| do_chore(&mut location, order));
     let folder = location.folder().map(Path::to_owned);
+    let copies = folder.as_deref().map(copies_in).unwrap_or_default();
+    let mut strays = folder.as_deref().map(names_in).unwrap_or_default();
+    strays.retain(|name| copies.iter().all(|copy| copy.name != *name));
     Stock {
-        copies: folder.as_deref().map(copies_in).unwrap_or_default(),
+        copies,
+        strays,
         space: location.folder().or(order.wanted.as_deref()).and_then(space_at),
         folder,
         failure: done.err().map(|error| Fault::of(&error)),
