@@ -1,8 +1,10 @@
-"""Measures the daemon itself: a soak with rotation, answers at scale, its idle cost, and its effect on a trainer."""
+"""Measures the daemon itself: a soak, long and ended runs, answers at scale, its idle cost, and its effect on a trainer."""
 
 import argparse
+import itertools
 import json
 import os
+import random
 import shutil
 import sqlite3
 import statistics
@@ -11,6 +13,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,11 +51,13 @@ class Daemon:
     def megabytes(self) -> float:
         return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
+    def peak_megabytes(self) -> float:
+        return int(Path(f"/proc/{self.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
     def cpu_seconds(self) -> float:
-        return (
-            sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{self.process.pid}/task").glob("*/schedstat"))
-            / 1e9
-        )
+        """Of all its threads, past and present, and none of its workers."""
+        # This is how Linux numbers a process's CPU clock; Python has no clock_getcpuclockid.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
 
 
 @contextmanager
@@ -72,21 +77,30 @@ def watching(binary: str, folder: Path, config: dict[str, Any]) -> Iterator[Daem
 def wait(condition: Callable[[], Any], interval: float = 0.01) -> float:
     start = time.time()
     while not condition():
-        assert time.time() < start + 600
+        assert time.time() < start + 3600
         time.sleep(interval)
     return time.time() - start
 
 
-def save(run: Path, step: int) -> None:
-    """One of the example's checkpoints, under another step."""
+def save(run: Path, step: int, last_step: int = 0) -> None:
+    """One of the example's checkpoints, under another step, with a few bits of each tensor that are its own."""
     folder = shutil.copytree(
         EXAMPLE / f"run/checkpoint-{22 * (1 + step % 10)}",
         run / f"checkpoint-{step}",
         copy_function=shutil.copyfile,
-        ignore=lambda *_: ["trainer_state.json"],
+        ignore=lambda *_: ["trainer_state.json", "model.safetensors"],
     )
+    seed = zlib.crc32(run.name.encode())
+    noise = random.Random(f"{seed} {step}")
+    weights = bytearray((EXAMPLE / f"run/checkpoint-{22 * (1 + step % 10)}/model.safetensors").read_bytes())
+    start = 8 + int.from_bytes(weights[:8], "little")
+    for name, tensor in json.loads(weights[8:start]).items():
+        if name != "__metadata__":
+            weights[start + tensor["data_offsets"][1] - 4] ^= noise.randrange(4)
+    (folder / "model.safetensors").write_bytes(weights)
+    log = [{"step": at, "loss": (1 + seed / 2**32) / at} for at in sorted({1, max(1, step - 1), step})]
     (folder / "trainer_state.json").write_text(
-        json.dumps({"global_step": step, "log_history": [{"step": step, "loss": 1 / step}]})
+        json.dumps({"global_step": step, "max_steps": last_step, "log_history": log})
     )
 
 
@@ -121,6 +135,42 @@ def soak(binary: str, folder: Path) -> None:
             "never scored:",
             daemon.total("checkpoints_skipped_total"),
         )
+
+
+def growth(binary: str, folder: Path) -> None:
+    """One run that is all there at the start, and one that is saved a checkpoint at a time with rotation."""
+    config = {"dir": "out", "val": EXAMPLE / "val.jsonl", "sample_bytes": 1024, "prompts": "none", "device": "cpu"}
+    print("| run | checkpoints | time | the daemon's CPU time | its peak memory |\n|---|--:|--:|--:|--:|")
+    for is_live, count in itertools.product([False, True], [1000, 10_000]):
+        project = Path(tempfile.mkdtemp(dir=folder))
+        for step in range(1, 1 if is_live else count + 1):
+            save(project / "out", step)
+        start = time.time()
+        with watching(binary, project, config | {"workers": 2, "threads": 1}) as daemon:
+            for step in range(1, count + 1 if is_live else 1):
+                save(project / "out", step)
+                shutil.rmtree(project / f"out/checkpoint-{step - 20}", ignore_errors=True)
+                if step % 10 == 0:
+                    wait(lambda wanted=step: daemon.total("evaluations_total") >= wanted, 0.1)  # type: ignore[misc]
+            wait(lambda wanted=count: daemon.total("evaluations_total") >= wanted, 0.5)  # type: ignore[misc]
+            figures = f"{time.time() - start:.1f} s | {daemon.cpu_seconds():.1f} s | {daemon.peak_megabytes():.0f} MB"
+        print(f"| {'live' if is_live else 'backlog'} | {count} | {figures} |", flush=True)
+        shutil.rmtree(project)
+
+
+def ended(binary: str, folder: Path) -> None:
+    """Runs of 50 checkpoints finish one after another, and stay under the glob."""
+    config = {"dir": "runs/*", "val": EXAMPLE / "val.jsonl", "sample_bytes": 1024, "prompts": "none", "device": "cpu"}
+    print("| runs that have ended | memory |\n|--:|--:|")
+    with watching(binary, folder, config | {"workers": 2, "threads": 1}) as daemon:
+        for number in range(1, 201):
+            for step in range(1, 51):
+                save(folder / f"runs/{number}", step, last_step=50)
+            if number % 5 == 0:
+                wait(lambda wanted=50 * number: daemon.total("evaluations_total") >= wanted, 0.5)  # type: ignore[misc]
+            if number % 50 == 0:
+                time.sleep(15)
+                print(f"| {number} | {daemon.megabytes():.0f} MB |", flush=True)
 
 
 def multiply(database: Path) -> None:
@@ -220,7 +270,7 @@ def trainer(binary: str, folder: Path, model: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["soak", "scale", "idle", "trainer"])
+    parser.add_argument("what", choices=["soak", "growth", "ended", "scale", "idle", "trainer"])
     parser.add_argument("--stepwatch", default="stepwatch")
     parser.add_argument(
         "--model", type=Path, default=Path("target/bench/gpt2/hf"), help="what is scored beside the trainer"
@@ -230,7 +280,8 @@ def main() -> None:
         if options.what == "trainer":
             trainer(options.stepwatch, Path(folder), options.model)
         else:
-            {"soak": soak, "scale": scale, "idle": idle}[options.what](options.stepwatch, Path(folder))
+            benchmarks = {"soak": soak, "growth": growth, "ended": ended, "scale": scale, "idle": idle}
+            benchmarks[options.what](options.stepwatch, Path(folder))
 
 
 if __name__ == "__main__":
