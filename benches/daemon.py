@@ -1,4 +1,4 @@
-"""Measures the daemon itself: a soak, long and ended runs, answers at scale, its idle cost, and its effect on a trainer."""
+"""Measures the daemon itself: a soak, long and ended runs, answers at scale, and its idle cost."""
 
 import argparse
 import itertools
@@ -9,7 +9,6 @@ import shutil
 import sqlite3
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
@@ -22,15 +21,6 @@ from typing import Any
 
 EXAMPLE = Path(__file__).parents[1] / "examples/overfit"
 RUNS = 20
-
-# Multiplies on one core for a fixed time, and prints how many it managed.
-TRAINER = """
-import os, sys, time, torch
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); torch.set_num_threads(1)
-model, batch, steps, end = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(8)]), torch.randn(256, 1024), 0, time.time() + 12
-while time.time() < end: model(batch).sum().backward(); steps += 1
-print(steps / (time.time() - end + 12))
-"""
 
 
 @dataclass
@@ -183,6 +173,8 @@ def multiply(database: Path) -> None:
             "checkpoints": "id step",
             "losses": "id checkpoint_id",
             "unit_nats": "loss_id",
+            "stages": "id checkpoint_id",
+            "slice_nats": "stage_id",
             "generations": "checkpoint_id",
             "trainer_log": "checkpoint_id step",
         }
@@ -244,44 +236,14 @@ def idle(binary: str, folder: Path) -> None:
         print(f"Idle: {daemon.megabytes():.1f} MB and {(daemon.cpu_seconds() - before) / 30:.3%} of a core")
 
 
-def trainer(binary: str, folder: Path, model: Path) -> None:
-    """Alone and beside a daemon that always has a checkpoint of `model` to score, in turn."""
-
-    def pace() -> float:
-        return float(subprocess.check_output([sys.executable, "-c", TRAINER]))
-
-    alone, beside, scored = [], [], 0.0
-    for step in range(30):
-        shutil.copytree(
-            model,
-            folder / f"out/checkpoint-{step}",
-            copy_function=lambda source, target: os.symlink(Path(source).resolve(), target),
-        )
-    for _ in range(3):
-        alone.append(pace())
-        with watching(
-            binary, folder, {"dir": "out", "val": EXAMPLE / "train.jsonl", "max_new_tokens": 16, "keep_best": False}
-        ) as daemon:
-            beside.append(pace())
-            scored += daemon.total("evaluations_total")
-    print("Steps a second alone:", *(f"{one:.2f}" for one in alone), "and beside:", *(f"{one:.2f}" for one in beside))
-    print(f"Slowed by {1 - sum(beside) / sum(alone):.1%} while {scored:.0f} checkpoints were scored")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["soak", "growth", "ended", "scale", "idle", "trainer"])
+    benchmarks = {"soak": soak, "growth": growth, "ended": ended, "scale": scale, "idle": idle}
+    parser.add_argument("what", choices=benchmarks)
     parser.add_argument("--stepwatch", default="stepwatch")
-    parser.add_argument(
-        "--model", type=Path, default=Path("target/bench/gpt2/hf"), help="what is scored beside the trainer"
-    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if options.what == "trainer":
-            trainer(options.stepwatch, Path(folder), options.model)
-        else:
-            benchmarks = {"soak": soak, "growth": growth, "ended": ended, "scale": scale, "idle": idle}
-            benchmarks[options.what](options.stepwatch, Path(folder))
+        benchmarks[options.what](options.stepwatch, Path(folder))
 
 
 if __name__ == "__main__":

@@ -12,26 +12,12 @@ import tiktoken
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from shapes import random_model
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 GPT2 = "openai-community/gpt2"
 GPT2_PATTERN = r"""'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 
-# Family, type, then hidden size, feed-forward size, layers, heads, key heads and vocabulary. The weights are random.
-SHAPES = {
-    "llama-10m": ("llama", torch.float32, 128, 512, 14, 2, 2, 50_257),
-    "nanochat-d4": ("nanochat", torch.float32, 256, 1024, 4, 2, 2, 50_257),
-    "qwen-0.5b": ("qwen2", torch.bfloat16, 896, 4864, 24, 14, 2, 151_936),
-    "qwen-3b": ("qwen2", torch.bfloat16, 2048, 11_008, 36, 16, 2, 151_936),
-}
-SIZE_KEYS = [
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-]
 NANOCHAT_NAMES = {
     "model.embed_tokens": "transformer.wte",
     "model.layers": "transformer.h",
@@ -40,15 +26,6 @@ NANOCHAT_NAMES = {
     "mlp.fc1": "mlp.c_fc",
     "mlp.fc2": "mlp.c_proj",
 }
-
-
-def random_model(name: str) -> Any:
-    family, dtype, *sizes = SHAPES[name]
-    settings = dict(zip(SIZE_KEYS, sizes, strict=True)) | {"max_position_embeddings": 1024, "pad_token_id": None}
-    own = {"rms_norm_eps": 1.1920929e-7} if family == "nanochat" else {"tie_word_embeddings": True}
-    config = transformers.AutoConfig.for_model(family, **settings, **own, bos_token_id=50_256, eos_token_id=50_256)
-    torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def write_nanochat(model: Any, tokenizer: Any, folder: Path) -> None:

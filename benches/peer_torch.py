@@ -12,20 +12,22 @@ from transformers import AutoModelForCausalLM, GPT2Tokenizer
 from workload import CONTEXT, NEW_TOKENS, read_texts, windows
 
 BATCH_TOKENS = 1024
+GPU_BATCH_TOKENS = 4096
 
 
 class Script:
-    def __init__(self, folder: str, dtype: torch.dtype) -> None:
+    def __init__(self, folder: str, dtype: torch.dtype, device: str) -> None:
         # Every model has GPT-2's tokenizer. AutoTokenizer would rebuild it as the model's family's.
         self.tokenizer = GPT2Tokenizer.from_pretrained(folder, padding_side="left", pad_token="<|endoftext|>")
-        self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self.model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
+        self.device, self.batch_tokens = device, BATCH_TOKENS if device == "cpu" else GPU_BATCH_TOKENS
 
     def nats(self, texts: list[str]) -> float:
         """Windows of like length share a batch, and positions that are only context get no logits."""
         waiting, total = sorted(windows(self.tokenizer, texts), key=lambda window: (-len(window[0]), -window[1])), 0.0
         while waiting:
             length = len(waiting[0][0])
-            count = max(1, BATCH_TOKENS // (length - 1))
+            count = max(1, self.batch_tokens // (length - 1))
             batch, waiting = waiting[:count], waiting[count:]
             inputs, targets = (
                 torch.zeros(len(batch), length - 1, dtype=torch.long),
@@ -35,6 +37,7 @@ class Script:
                 inputs[row, : len(tokens) - 1] = torch.tensor(tokens[:-1])
                 targets[row, len(tokens) - 1 - scored : len(tokens) - 1] = torch.tensor(tokens[-scored:])
             kept = length - min(len(tokens) - scored for tokens, scored in batch)
+            inputs, targets = inputs.to(self.device), targets.to(self.device)
             logits = self.model(inputs, use_cache=False, logits_to_keep=kept).logits.flatten(0, 1).float()
             total += torch.nn.functional.cross_entropy(logits, targets[:, -kept:].flatten(), reduction="sum").item()
         return total
@@ -42,16 +45,16 @@ class Script:
     def generate(self, prompts: list[str]) -> None:
         batch = self.tokenizer(
             [self.tokenizer.bos_token + prompt for prompt in prompts], return_tensors="pt", padding=True
-        )
+        ).to(self.device)
         self.model.generation_config.eos_token_id = None
         written = self.model.generate(**batch, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0)
         assert written.shape[1] == batch["input_ids"].shape[1] + NEW_TOKENS
 
 
 class Harness:
-    def __init__(self, folder: str, dtype: torch.dtype) -> None:
+    def __init__(self, folder: str, dtype: torch.dtype, device: str) -> None:
         self.model = HFLM(
-            folder, tokenizer=GPT2Tokenizer.from_pretrained(folder), dtype=dtype, device="cpu", max_length=CONTEXT
+            folder, tokenizer=GPT2Tokenizer.from_pretrained(folder), dtype=dtype, device=device, max_length=CONTEXT
         )
 
     def nats(self, texts: list[str]) -> float:
@@ -73,7 +76,8 @@ if __name__ == "__main__":
     torch.set_num_threads(job["threads"])
     report = {"imported_at": time.time()}
     with torch.inference_mode():
-        peer = (Harness if job["peer"] == "lm_eval" else Script)(job["folder"], getattr(torch, job["dtype"]))
+        kind = Harness if job["peer"] == "lm_eval" else Script
+        peer = kind(job["folder"], getattr(torch, job["dtype"]), job.get("device", "cpu"))
         for part, path in job["parts"].items():
             start = time.time()
             if part == "prompts":

@@ -14,7 +14,7 @@ from typing import Any
 import numpy
 import torch
 from transformers import GPT2Tokenizer
-from workload import CONTEXT, NEW_TOKENS, PROMPTS, read_texts, windows, write_texts
+from workload import CONTEXT, NEW_TOKENS, PROMPTS, read_texts, windows, write_prompts, write_texts
 
 HERE = Path(__file__).parent
 KIB = 1024
@@ -162,10 +162,7 @@ class Bench:
 
     def run(self, text: str) -> None:
         work, size = self.options.work, self.options.sample_kib
-        prompts = work / "prompts.txt"
-        prompts.write_text(
-            "".join(" ".join(text.split(maxsplit=9000)[400 * row + 9 :][:8]) + "\n" for row in range(PROMPTS))
-        )
+        prompts = write_prompts(work / "prompts.txt", text)
         small, long = (write_texts(work / f"{kib}.jsonl", text, kib * KIB, 8 * KIB) for kib in (16, size))
         if "small" in self.options.rows:
             ours, alone, peers = self.race(parts := {"val": small, "prompts": prompts}, "prompts")

@@ -20,6 +20,21 @@ def write_texts(path: Path, text: str, total_bytes: int, document_bytes: int) ->
     return path
 
 
+def write_prompts(path: Path, text: str) -> Path:
+    words = text.split(maxsplit=9000)
+    path.write_text("".join(" ".join(words[400 * row + 9 :][:8]) + "\n" for row in range(PROMPTS)))
+    return path
+
+
+def write_parts(folder: Path, text: str, sample_bytes: int) -> dict[str, Path]:
+    """All that a checkpoint gets by default, in long documents."""
+    return {
+        "val": write_texts(folder / "val.jsonl", text, sample_bytes, 8192),
+        "train": write_texts(folder / "train.jsonl", text[-sample_bytes:], sample_bytes // 4, 8192),
+        "prompts": write_prompts(folder / "prompts.txt", text),
+    }
+
+
 def read_texts(path: Path) -> list[str]:
     return [json.loads(line)["text"] for line in path.read_text().splitlines()]
 

@@ -1,0 +1,193 @@
+"""Measures scoring in stages: replays of real runs that save too often, the first verdict, and the cost to a trainer."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from workload import CONTEXT, write_parts
+
+from daemon import Daemon, wait, watching
+
+HERE = Path(__file__).parent
+HOOK_STATES = ("overfitting", "diverged")
+
+# Trains on so many cores for so many seconds, and prints its steps a second.
+TRAINER = """
+import os, sys, time, torch
+cores, seconds = int(sys.argv[1]), float(sys.argv[2])
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores]); torch.set_num_threads(cores)
+model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(8)])
+batch, steps = torch.randn(256, 1024), 0
+model(batch).sum().backward(); print(flush=True); start = time.time()
+while time.time() < start + seconds: model(batch).sum().backward(); steps += 1
+print(steps / (time.time() - start))
+"""
+
+
+def ask(*command: Any) -> tuple[Any, float]:
+    """What a program prints as JSON, and how long it takes."""
+    start = time.time()
+    printed = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+    return json.loads(printed), time.time() - start
+
+
+def flags(settings: dict[str, Any]) -> list[str]:
+    return [word for key, value in settings.items() for word in (f"--{key.replace('_', '-')}", str(value))]
+
+
+def checkpoints(run: Path) -> list[tuple[int, Path]]:
+    return sorted((int(path.name.split("-")[1]), path) for path in run.glob("out/checkpoint-*"))
+
+
+def save(source: Path, out: Path, limit: int = 2) -> None:
+    """As the Trainer does: its state comes last, and then the oldest goes."""
+    target = shutil.copytree(source, out / source.name, ignore=lambda *_: ["trainer_state.json"])
+    shutil.copy(source / "trainer_state.json", target)
+    for _, old in checkpoints(out.parent)[:-limit]:
+        shutil.rmtree(old)
+
+
+def replay(options: argparse.Namespace, scratch: Path) -> None:
+    print("| run | saves | a whole result | saves in that time | missed | hook, in saves | best kept | its loss |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for run in options.paths:
+        data, saves = {"val": run / "val.jsonl", "train": run / "train.jsonl"}, checkpoints(run)
+        once = [options.stepwatch, "watch", run / "out", "--once", "--json", "--state", scratch / run.name]
+        truth = ask(*once, *flags(data), "--prompts", "none")[0]["runs"][0]
+        losses = {one["step"]: one["splits"]["val"]["loss"] for one in truth["checkpoints"]}
+        due = next((one["step"] for one in truth["checkpoints"] if one["verdict"] in HOOK_STATES), None)
+        whole = ask(options.stepwatch, "eval", saves[-1][1], "--json", *flags(data))[1]
+        for times in options.times:
+            folder, fired = Path(tempfile.mkdtemp(dir=scratch)), None
+            hook = {"command": ["touch", str(folder / "fired")]}
+            with watching(options.stepwatch, folder, {"dir": "out", "on_verdict": hook} | data):
+                start = time.time()
+                for number, (step, source) in enumerate(saves, 1):
+                    save(source, folder / "out")
+                    time.sleep(max(0, start + number * whole / times - time.time()))
+                    if fired is None and (folder / "fired").exists():
+                        fired = step
+                # Time for one more whole result, and no more.
+                time.sleep(whole)
+                found = ask(options.stepwatch, "status", "--json", "--state", folder / "state")[0]["runs"][0]
+            if options.logs:
+                shutil.copy(folder / "log", options.logs / f"{run.name}-{times}.log")
+            scored = {one["step"] for one in found["checkpoints"] if one["state"] == "evaluated"}
+            steps = [step for step, _ in saves]
+            if fired is None or due is None:
+                late = "silent, as with whole results" if fired == due else f"at {fired}, not at {due}"
+            else:
+                late = f"{steps.index(fired) - steps.index(due):+}"
+            kept = next((copy["step"] for copy in found["kept"] if copy["role"] == "best"), None)
+            excess = f"{losses[kept] / min(losses.values()) - 1:+.2%}" if kept else ""
+            cells = [run.name, len(saves), f"{whole:.1f} s", times, len(set(steps) - scored), late, kept, excess]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def first(options: argparse.Namespace, scratch: Path) -> None:
+    """With `--part N`, the two whole results are N times those of an Nth of the sample, starting and prompts aside."""
+    text = options.text.read_text(encoding="utf-8")
+    (scratch / "part").mkdir()
+    parts, part = (
+        write_parts(scratch, text, 256 << 10),
+        write_parts(scratch / "part", text, (256 << 10) // options.part),
+    )
+    common = {"context": CONTEXT, "device": options.device}
+    print("| model | first verdict | whole result | ratio | `check` says | transformers, losses alone |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for model in options.paths:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        shutil.copytree(model, folder / "draft", copy_function=os.link)
+        (folder / "draft/trainer_state.json").write_text(json.dumps({"global_step": 1, "log_history": []}))
+        (folder / "out").mkdir()
+        with watching(options.stepwatch, folder, {"dir": "out", "ignore_eos": True} | parts | common) as daemon:
+            time.sleep(1)
+            start = time.time()
+            (folder / "draft").rename(folder / "out/checkpoint-1")
+            wait(lambda: daemon.total("evaluated_step"), 0.05)  # noqa: B023
+            verdict = time.time() - start
+        command = [options.stepwatch, "eval", model, "--json", "--ignore-eos", *flags(common)]
+        whole = ask(*command, *flags(part))[1]
+        if options.part > 1:
+            losses = ask(*command, *flags(part | {"prompts": "none"}))[1]
+            starting = ask(*command, "--prompts", "none")[1]
+            whole += (options.part - 1) * (losses - starting)
+        check = [options.stepwatch, "check", folder / "out", "--json", "--state", folder / "state"]
+        said = ask(*check, *flags(parts | common))[0]["runs"][0]
+        job = {"peer": "transformers", "folder": model, "dtype": "bfloat16", "threads": len(os.sched_getaffinity(0))}
+        job |= {
+            "device": "cpu" if options.device == "cpu" else "cuda",
+            "parts": {"val": part["val"], "train": part["train"]},
+        }
+        peer, seconds = ask(sys.executable, HERE / "peer_torch.py", json.dumps(job, default=str))
+        seconds += (options.part - 1) * (peer["val"] + peer["train"])
+        estimates = f"{said['first_verdict_seconds']:.1f} s, {said['estimated_seconds']:.0f} s"
+        print(
+            f"| {model.name} | {verdict:.1f} s | {whole:.0f} s | 1/{whole / verdict:.0f} | {estimates} | {seconds:.0f} s |"
+        )
+        shutil.rmtree(folder)
+
+
+def beside(options: argparse.Namespace, scratch: Path) -> None:
+    """A trainer alone and beside the daemon, in turn, while the checkpoints of a real run arrive."""
+    run, cores = options.paths[0], len(os.sched_getaffinity(0))
+    data, saves = {"val": run / "val.jsonl", "train": run / "train.jsonl"}, [path for _, path in checkpoints(run)][:2]
+
+    def pace(cores: int, session: bool, folder: Path, daemon: Daemon | None) -> tuple[float, int]:
+        command = [sys.executable, "-c", TRAINER, str(cores), str(options.seconds)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=session) as trainer:
+            assert trainer.stdout
+            trainer.stdout.readline()
+            verdicts = 0
+            for source in saves:
+                save(source, folder / "out")
+                time.sleep(options.seconds / len(saves) - 0.2)
+                verdicts += bool(daemon and daemon.total("evaluated_step") == int(source.name.split("-")[1]))
+            return float(trainer.stdout.read()), verdicts
+
+    print("| the trainer | its steps a second, alone | beside stepwatch | slower by | verdicts before the next save |")
+    print("|---|--:|--:|--:|--:|")
+    for name, used, session in [
+        ("fills every core", cores, False),
+        ("fills every core, from another terminal", cores, True),
+        ("leaves one core idle", cores - 1, True),
+    ]:
+        alone, watched = [], []
+        for _ in range(options.rounds):
+            alone.append(pace(used, session, Path(tempfile.mkdtemp(dir=scratch)), None)[0])
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            with watching(options.stepwatch, folder, {"dir": "out"} | data) as daemon:
+                watched.append(pace(used, session, folder, daemon))
+        paces, verdicts = zip(*watched, strict=True)
+        both = " | ".join(", ".join(f"{one:.1f}" for one in each) for each in (alone, paces))
+        arrived = f"{sum(verdicts)} of {options.rounds * len(saves)}"
+        print(f"| {name} | {both} | {1 - sum(paces) / sum(alone):.1%} | {arrived} |", flush=True)
+
+
+def main() -> None:
+    benchmarks = {"replay": replay, "first": first, "beside": beside}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=benchmarks)
+    parser.add_argument("paths", nargs="+", type=lambda path: Path(path).absolute(), help="from runs.py, or shapes.py")
+    parser.add_argument("--stepwatch", default="stepwatch")
+    parser.add_argument("--times", type=int, nargs="+", default=[5, 10], help="replay: saves in a whole result's time")
+    parser.add_argument("--logs", type=Path, help="replay: a folder for the daemon's logs")
+    parser.add_argument("--text", type=Path, help="first: a plain text file of at least 400 KB")
+    parser.add_argument("--part", type=int, default=1, help=first.__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=40, help="beside: the length of one round")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.paths[0].parent) as scratch:
+        benchmarks[options.what](options, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
