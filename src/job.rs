@@ -6,12 +6,12 @@ use crate::config::task::Definition;
 use crate::config::{Settings, Split};
 use crate::fault::Fault;
 use crate::record::{
-    AnyPath, Baseline, ContentHash, Continuation, Fingerprint, Outcome, Prompt, Sample, SampleKey, Scored, Stamp,
-    TaskResult, TextScore,
+    AnyPath, Baseline, ContentHash, Continuation, Fingerprint, Outcome, Prompt, Protocol, Sample, SampleKey, Scored,
+    Stage, Stamp, TaskResult, TextScore,
 };
 
 /// Raise it with any change to a job or an event. A launcher may start a worker from a binary that has been replaced.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
@@ -23,6 +23,33 @@ pub struct Job {
     pub train: Option<Split>,
     /// Losses are done first, then the sheet, then tasks, then texts.
     pub work: Vec<Work>,
+    /// Without it, losses are scored whole at once.
+    pub staging: Option<Staging>,
+}
+
+/// Losses go as far as their first stage before the sheet, and the rest of the way after it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Staging {
+    pub first: Stage,
+    pub stops_at_first: bool,
+    /// About how often to report after that, if the worker may soon be stopped for a new save.
+    pub step_seconds: Option<f64>,
+}
+
+/// What an earlier worker has scored of a split.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BegunLoss {
+    pub protocol: Protocol,
+    pub precision: String,
+    #[serde(deserialize_with = "crate::record::reals")]
+    pub nats: Vec<f64>,
+}
+
+/// How long the model took over this share of the job's samples.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timing {
+    pub seconds: f64,
+    pub share: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,6 +68,8 @@ pub enum ModelPart {
     Whole,
     /// The model under an adapter, without the adapter.
     Base,
+    /// For a check before training: the base, or a config that has no weights yet.
+    Planned,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +78,7 @@ pub enum Work {
     Loss {
         split: Split,
         sample: Option<Sample>,
+        begun: Option<BegunLoss>,
     },
     Sheet(Sheet),
     /// With what a worker that was stopped had done, of this task or another.
@@ -67,12 +97,12 @@ impl Job {
         train: Option<Split>,
         work: Vec<Work>,
     ) -> Self {
-        Self { format: FORMAT, model, purpose, settings, train, work }
+        Self { format: FORMAT, model, purpose, settings, train, work, staging: None }
     }
 
     pub fn losses(&self) -> impl Iterator<Item = (&Split, Option<&Sample>)> {
         self.work.iter().filter_map(|work| match work {
-            Work::Loss { split, sample } => Some((split, sample.as_ref())),
+            Work::Loss { split, sample, .. } => Some((split, sample.as_ref())),
             _ => None,
         })
     }
@@ -123,13 +153,24 @@ pub enum Purpose {
     Check,
     /// Beside a trainer, which comes first.
     Watch {
-        /// The hash recorded for these weights. If they now have another, the worker reports it and stops.
-        content: Option<ContentHash>,
+        content: Content,
         /// Which of the daemon's workers this is, to spread them over the GPUs.
         slot: usize,
         /// How many workers may share this machine's cores and memory.
         sharing: usize,
+        /// The share of the time for which it may run on cores that are busy.
+        claim: Option<f64>,
     },
+}
+
+/// What is known of the hash of a checkpoint's weights, which takes a read of all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    Unknown,
+    /// If the weights now have another, the worker reports that and stops.
+    Expected(ContentHash),
+    /// These very files were found to have it, along with this fingerprint.
+    Confirmed(ContentHash, Fingerprint),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,7 +179,11 @@ pub struct Sheet {
     pub prompts: Option<Vec<Prompt>>,
     /// Protocols of the generations that are already recorded.
     pub done: Vec<String>,
+    pub drafts: Drafts,
 }
+
+/// The tokens that have been generated so far, by the protocol of their prompt.
+pub type Drafts = std::collections::BTreeMap<String, Vec<u32>>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
@@ -146,6 +191,8 @@ pub enum Event {
     Started,
     /// Whether it is waiting, for a mount or a download, and using nothing meanwhile.
     Stalled(bool),
+    /// Whether the machine has no core to spare for it.
+    Starved(bool),
     Weights(Weights),
     Frozen {
         sample_key: SampleKey,
@@ -159,7 +206,9 @@ pub enum Event {
         done: u64,
         total: u64,
     },
-    Losses(Vec<Scored>),
+    /// Each time with all that has been scored so far.
+    Losses(Vec<Scored>, Timing),
+    Drafts(Drafts),
     /// The whole sheet, with a continuation for each prompt that was run now.
     Generations(Vec<(Prompt, Option<Continuation>)>),
     /// The next outcomes of the task at hand.
@@ -190,6 +239,8 @@ pub struct Setup {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub adapter: Option<String>,
     pub device_reason: String,
+    /// Whether it is on the CPU only since another process may be using the GPU.
+    pub gpu_is_taken: bool,
     pub precision: String,
     pub threads: usize,
     pub streamed: bool,
@@ -206,8 +257,20 @@ pub struct Setup {
     pub tasks: Vec<(String, usize, usize)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_bytes: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub estimated_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub estimate: Option<Estimate>,
+}
+
+/// Seconds from the start of a checkpoint's evaluation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Estimate {
+    /// Until the model is ready.
+    pub starting_seconds: f64,
+    pub first_verdict_seconds: f64,
+    /// For all of its results.
+    pub estimated_seconds: f64,
+    /// How many of those the tasks take.
+    pub task_seconds: f64,
 }
 
 impl Setup {

@@ -13,7 +13,7 @@ use crate::daemon::process::run_job;
 use crate::escape::printable;
 use crate::job::{Event, Job, ModelPart, ModelSource, Purpose, Setup, TaskOrder, Work};
 use crate::layout::{self, Checkpoint, Stamped};
-use crate::record::{AnyPath, Continuation, Figures, Logged, Outcome, Question, TRAIN, TaskFigures};
+use crate::record::{AnyPath, Continuation, Figures, Logged, Outcome, Question, Scored, TRAIN, TaskFigures};
 use crate::stats;
 use crate::status::{self, Named};
 use crate::text::{sheet, task};
@@ -76,7 +76,7 @@ pub fn job(checkpoint: &Checkpoint, settings: &Settings, tasks: &[TaskOrder], pu
     };
     let splits = SetRecipes::new(settings).splits(&checkpoint.facts);
     let train = splits.iter().find(|split| split.name == TRAIN).cloned();
-    let mut work: Vec<_> = splits.into_iter().map(|split| Work::Loss { split, sample: None }).collect();
+    let mut work: Vec<_> = splits.into_iter().map(|split| Work::Loss { split, sample: None, begun: None }).collect();
     work.extend(sheet::wanted(settings)?.map(Work::Sheet));
     work.extend(tasks.iter().map(|order| Work::Task { order: order.clone().into(), begun: None }));
     Ok(Job::new(model, purpose, settings.clone(), train, work))
@@ -114,14 +114,15 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             }
             Event::Ready(ready) => (setup, results) = (*ready, Vec::new()),
             Event::Task(result) => results.push(*result),
-            Event::Losses(scored) => losses = scored,
+            Event::Losses(scored, _) => losses = scored,
             Event::Generations(written) => entries = written,
             _ => {}
         }
         Ok(())
     })?;
 
-    let splits = Named(losses.iter().map(|scored| (scored.split.clone(), stats::figures(&scored.units))).collect());
+    let figures = |scored: &Scored| Some((scored.split.clone(), stats::figures_so_far(&scored.sliced)?));
+    let splits = Named(losses.iter().filter_map(figures).collect());
     let at_step: Vec<_> = checkpoint.logged.iter().copied().filter(|row| Some(row.step) == checkpoint.step).collect();
     let trainer = at_step.first().map(|row| Logged::summary(row.step, &at_step));
     let mut notes = setup.notes.clone();
@@ -129,7 +130,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         notes.extend(status::overlap_note(
             name,
             overlaps.iter().find(|(key, _)| *key == split.sample_key).map(|(_, count)| *count),
-            figures.documents,
+            Some(figures.documents),
         ));
     }
     notes.extend(

@@ -51,7 +51,8 @@ pub fn csv(runs: &[Run]) -> Result<String> {
             .into_iter()
             .chain(figure_names)
             .chain(OTHERS.map(|(name, _)| name.into()))
-            .chain(task_names),
+            .chain(task_names)
+            .chain(sets.iter().map(|set| cell(&format!("{set}_share")))),
     )?;
     for (run, one) in runs.iter().flat_map(|run| run.checkpoints.iter().map(move |one| (run, one))) {
         let labels = [
@@ -73,6 +74,7 @@ pub fn csv(runs: &[Run]) -> Result<String> {
         let numbers = figures
             .chain(OTHERS.map(|(_, field)| field(one)))
             .chain(scores)
+            .chain(sets.iter().map(|set| one.splits.get(set).map(|figures| figures.share)))
             .map(|value| value.map_or(String::new(), |value| value.to_string()));
         writer.write_record(labels.into_iter().chain(numbers))?;
     }

@@ -8,12 +8,15 @@ use super::options::StateOption;
 use super::table;
 use super::terminal::Output;
 use crate::escape::printable;
-use crate::history::{CheckpointState, CopyRole};
-use crate::record::TRAIN;
+use crate::history::{CheckpointState, CopyRole, Underway};
+use crate::record::{TRAIN, now, percent_scored};
 use crate::status::{Checkpoint, Kept, Run};
 
 /// With several runs on show, each lists only its best checkpoint and this many of its last.
 const BRIEF_ROWS: usize = 5;
+
+/// More held copies than this are only counted.
+const LISTED_HELD: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,7 +72,10 @@ fn describe(run: &Run, in_full: bool) -> String {
             summary.best_path.as_deref().unwrap_or("no longer on disk")
         ));
     }
-    for copy in summary.kept.iter().filter(|copy| !is_at_best_path(copy)) {
+    let others = summary.kept.iter().filter(|copy| !is_at_best_path(copy));
+    let (held, mut listed): (Vec<_>, Vec<_>) = others.partition(|copy| copy.role == CopyRole::Held);
+    listed.extend(held.iter().filter(|_| held.len() <= LISTED_HELD));
+    for copy in listed {
         let role = match copy.role {
             CopyRole::Best => "kept",
             CopyRole::FormerBest => "former best",
@@ -77,6 +83,11 @@ fn describe(run: &Run, in_full: bool) -> String {
         };
         lines.push(format!("  {role}: step {}, {} ({})", copy.step, copy.path, ByteSize(copy.bytes)));
     }
+    if held.len() > LISTED_HELD {
+        let bytes = ByteSize(held.iter().map(|copy| copy.bytes).sum());
+        lines.push(format!("  held: {} checkpoints, until their work is done ({bytes})", held.len()));
+    }
+    lines.extend(summary.underway.iter().map(|work| format!("  now: {}", describe_work(work, now()))));
     let from = if in_full { 0 } else { run.checkpoints.len().saturating_sub(BRIEF_ROWS) };
     let shown: Vec<_> = run
         .checkpoints
@@ -104,6 +115,17 @@ fn describe(run: &Run, in_full: bool) -> String {
     if remarks.is_empty() { text } else { text + "\n" + &remarks }
 }
 
+fn describe_work(work: &Underway, now: f64) -> String {
+    let mut text = format!("step {}, {}", work.step, work.doing);
+    if let Some(progress) = work.progress {
+        text += &format!(", {:.0}% of the way to its next result", 100.0 * progress);
+    }
+    if let Some(due) = work.due_at.filter(|&due| due > now) {
+        text += &format!(", due in {}", table::duration(due - now));
+    }
+    work.slow.iter().fold(text, |text, why| format!("{text}; {}", why.describe()))
+}
+
 type Column<'a> = (String, Box<dyn Fn(&Checkpoint) -> Option<String> + 'a>);
 
 fn losses(run: &Run, shown: &[&Checkpoint]) -> String {
@@ -113,6 +135,10 @@ fn losses(run: &Run, shown: &[&Checkpoint]) -> String {
         if name != TRAIN {
             columns.push((format!("{name} bpb"), Box::new(|one| one.splits.get(name).map(table::bpb))));
         }
+    }
+    let share = |one: &Checkpoint| one.splits.0.iter().map(|(_, figures)| figures.share).reduce(f64::min);
+    if shown.iter().any(|one| share(one).is_some_and(|share| share < 1.0)) {
+        columns.push(("share".into(), Box::new(move |one| share(one).map(percent_scored))));
     }
     let number = |value: f64| format!("{value:.4}");
     if run.sets.iter().all(|set| set.name != TRAIN) {

@@ -102,6 +102,15 @@ pub fn with_margin(value: f64, margin: Option<f64>, digits: usize) -> String {
     }
 }
 
+pub fn duration(seconds: f64) -> String {
+    match seconds {
+        ..9.95 => format!("{seconds:.1} s"),
+        ..120.0 => format!("{seconds:.0} s"),
+        ..7200.0 => format!("{:.0} min", seconds / 60.0),
+        _ => format!("{:.1} h", seconds / 3600.0),
+    }
+}
+
 pub fn loss(figures: &Figures) -> String {
     with_margin(figures.loss, figures.loss_margin, 4)
 }

@@ -10,7 +10,7 @@ use super::terminal::Output;
 use crate::config::Thresholds;
 use crate::layout::read_log;
 use crate::record::{Logged, State};
-use crate::verdict::{Judge, Point};
+use crate::verdict::{Judge, Point, Sampling};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,7 +48,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             };
             point.step = lost.step;
         }
-        let verdict = judge.next(point, &mut |_, _| None);
+        let verdict = judge.next(point, &mut |_, _| Sampling::default());
         document.checkpoints.push(Row { losses: Logged { step: point.step, ..losses }, verdict: verdict.state });
         (document.verdict, document.reason, document.best_step) = (verdict.state, verdict.reason, verdict.best_step);
     }

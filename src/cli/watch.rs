@@ -25,6 +25,9 @@ pub struct Args {
     /// The address of the page and the metrics [default: 127.0.0.1:8417]
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
+    /// The share of a machine with no idle core that first verdicts may take; 0 for none [default: 0.05]
+    #[arg(long, value_name = "SHARE")]
+    cpu_share: Option<f64>,
     /// Evaluate what is complete now, print the status and exit
     #[arg(long)]
     once: bool,
@@ -35,6 +38,7 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let mut flags = args.options.section(args.run_dir)?;
     (flags.listen, flags.state) = (args.listen, args.state.state.map(AnyPath));
+    flags.cpu_share = args.cpu_share;
     let load = move || WatchConfig::load(args.config.as_deref(), &flags);
     let ending = match args.once {
         true => daemon::once(load()?, Box::new(show_progress))?,

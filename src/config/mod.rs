@@ -24,6 +24,7 @@ use crate::record::{AnyPath, Decoding, State, TRAIN};
 
 pub const DEFAULT_LISTEN: &str = "127.0.0.1:8417";
 const DEFAULT_SAMPLE_BYTES: u64 = 256 << 10;
+pub const DEFAULT_CPU_SHARE: f64 = 0.05;
 pub const MAX_SAMPLE_BYTES: u64 = 64 << 20;
 pub const MAX_NEW_TOKENS: usize = 4096;
 const MAX_CONTEXT: usize = 1 << 17;
@@ -31,7 +32,7 @@ const MAX_THREADS: usize = 1024;
 pub const MAX_SHOTS: usize = 100;
 
 /// Items of each task that `watch` scores, as nanochat does during training.
-const WATCHED_ITEMS: usize = 500;
+pub const WATCHED_ITEMS: usize = 500;
 
 /// How one checkpoint is evaluated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -186,6 +187,8 @@ pub struct RunConfig {
     pub keep_dir: Option<PathBuf>,
     pub tensorboard: bool,
     pub stall_seconds: Option<u64>,
+    /// The share of a machine with no idle core that first stages may take.
+    pub cpu_share: f64,
     /// How long a worker may go without progress.
     pub timeout: Duration,
 }
@@ -269,6 +272,14 @@ impl RunConfig {
         if section.on_verdict.as_ref().is_some_and(|hook| hook.command.is_empty() && hook.webhook.is_none()) {
             refuse!(Usage, "on_verdict has nothing to do", advice = "give it a `command` or a `webhook`");
         }
+        let cpu_share = section.cpu_share.unwrap_or(DEFAULT_CPU_SHARE);
+        if cpu_share != 0.0 && !(0.001..=1.0).contains(&cpu_share) {
+            refuse!(
+                Usage,
+                "cpu_share is {cpu_share}",
+                advice = "give a share from 0.001 to 1, such as 0.05 for 5%, or 0"
+            );
+        }
         let keep_dir = section.keep_dir.map_or(state.join("kept"), |dir| dir.0);
         Ok(Self {
             dir: dir.0,
@@ -280,6 +291,7 @@ impl RunConfig {
             keep_dir: section.keep_best.unwrap_or(true).then_some(keep_dir),
             tensorboard: section.tensorboard.unwrap_or(false),
             stall_seconds: section.stall_seconds,
+            cpu_share,
             timeout: Duration::from_secs(section.timeout_seconds.unwrap_or(3600)),
         })
     }

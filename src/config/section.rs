@@ -63,6 +63,7 @@ section! {
     scorer: Vec<String>,
 
     task_every: usize,
+    cpu_share: f64,
     verdict: Thresholds,
     on_verdict: Hook,
     group: String,

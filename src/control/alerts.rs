@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::backlog::Need;
 use super::folder::Folder;
 use super::run::Run;
-use super::{Delivery, Mode};
+use super::{Delivery, Mode, judging, work};
 use crate::config::Hook;
-use crate::history::{Acted, CheckpointRecord, History, Notice, WITHHELD};
+use crate::history::{Acted, CheckpointRecord, CheckpointState, History, Notice, Title, WITHHELD};
 use crate::record::{CheckpointId, State, digest};
 
 /// Seconds after each failed try of a webhook. The last stands for all later ones.
@@ -20,12 +20,30 @@ const TRIES_FOR_ONCE: u32 = 3;
 /// The command may stop the daemon, so the webhook goes first, for up to this many seconds.
 const WEBHOOK_HEAD_START: f64 = 5.0;
 
+/// The most seconds that the hook waits for more of the sample, if the time between saves is not known.
+const DEPTH_PATIENCE: f64 = 60.0;
+
+/// The hook acts on the trainer's log once our own losses have not caught up with it for this many saves.
+const SAVES_TO_CATCH_UP: usize = 2;
+
+/// The run's verdict, and the checkpoint that it is for.
+#[derive(Clone, Copy)]
+struct Standing<'a> {
+    latest: &'a CheckpointRecord,
+    state: State,
+    is_by_log: bool,
+}
+
 #[derive(Default)]
 pub struct Alerting {
     /// Checkpoints up to this step were waiting when the daemon came to the run, and a verdict must take them all in.
     horizon: u64,
     /// Whether the hook would fire, but for the copy of the best.
     pub awaits_copy: bool,
+    /// Since when it would fire, but for more of the sample.
+    awaiting_depth_since: Option<f64>,
+    /// The newest step when the trainer's log, standing in, was first seen to call for the hook.
+    log_called_at: Option<u64>,
     /// The hook as it last stood. A message is still sent once its run is no longer watched.
     pub hook: Option<Hook>,
     /// By notice.
@@ -47,6 +65,10 @@ impl Alerting {
         self.horizon = history.on_curve().next_back().map_or(0, |newest| newest.step);
     }
 
+    pub fn awaits_depth(&self) -> bool {
+        self.awaiting_depth_since.is_some()
+    }
+
     /// Whether a delivery is under way or is to be tried.
     pub fn is_active(&self, history: &History, mode: Mode) -> bool {
         history.run.conditions.alerts.outbox.iter().any(|notice| {
@@ -64,42 +86,50 @@ fn is_over(history: &History) -> bool {
     history.run.displaced || history.run.forgetting || history.is_finished()
 }
 
+fn standing(run: &Run) -> Option<Standing<'_>> {
+    let stand_in = run.judging.stand_in.as_ref();
+    let latest = run.history.get(stand_in.map(|stand_in| stand_in.newest).or(run.judging.latest)?)?;
+    let state = stand_in.map(|stand_in| stand_in.verdict.state).or(latest.verdict)?;
+    Some(Standing { latest, state, is_by_log: stand_in.is_some() })
+}
+
 /// Whether the hook has yet to act on this checkpoint's state.
-fn is_news(history: &History, latest: &CheckpointRecord) -> bool {
+fn is_news(history: &History, Standing { latest, state, .. }: Standing) -> bool {
     let Some(acted) = &history.run.conditions.alerts.acted else { return true };
-    let is_other_state = latest.verdict.is_some_and(|state| !acted.states.contains(&state));
-    is_other_state && history.get(acted.checkpoint).is_none_or(|earlier| earlier.step < latest.step)
+    !acted.states.contains(&state) && history.get(acted.checkpoint).is_none_or(|earlier| earlier.step < latest.step)
 }
 
 /// The latest verdict, if the hook would act on it once all before it are scored.
-fn unanswered<'a>(run: &'a Run, hook: &Hook) -> Option<&'a CheckpointRecord> {
+fn unanswered<'a>(run: &'a Run, hook: &Hook) -> Option<Standing<'a>> {
     let history = &run.history;
-    let latest = history.get(run.judging.latest?).filter(|latest| !latest.superseded)?;
-    latest.verdict.filter(|state| hook.states.contains(state))?;
+    let standing = standing(run).filter(|one| !one.latest.superseded && hook.states.contains(&one.state))?;
     let alerts = &history.run.conditions.alerts;
     let is_unconfirmed = |notice: &Notice| {
         notice.command_due
             && run.alerting.deliveries.get(&notice.id).is_none_or(|progress| progress.confirmed_at.is_none())
     };
-    (!is_over(history) && (is_news(history, latest) || alerts.outbox.iter().any(is_unconfirmed))).then_some(latest)
+    (!is_over(history) && (is_news(history, standing) || alerts.outbox.iter().any(is_unconfirmed))).then_some(standing)
 }
 
 /// The highest step that the hook is waiting to have scored. Those steps come before any newer ones, or a run that
 /// saves faster than it is scored would never have a settled verdict.
 pub fn awaited_through(run: &Run) -> Option<u64> {
-    unanswered(run, run.hook()?).map(|latest| latest.step.max(run.alerting.horizon))
+    unanswered(run, run.hook()?).map(|standing| standing.latest.step.max(run.alerting.horizon))
 }
 
 /// The latest verdict, if nothing that is still to come can change it or its best.
-fn settled<'a>(run: &'a Run, folder: &Folder, now: f64) -> Option<&'a CheckpointRecord> {
-    let latest = run.history.get(run.judging.latest?).filter(|_| run.judging.is_fresh() && run.can_score)?;
+fn settled<'a>(run: &'a Run, folder: &Folder, now: f64) -> Option<Standing<'a>> {
+    let standing = standing(run).filter(|_| run.judging.is_fresh() && run.can_score)?;
+    let latest = standing.latest;
     let through = latest.step.max(run.alerting.horizon);
     let knows_its_copies = run.sources.stock.is_some() || run.keeping.stuck;
-    let is_scored = run.first_open().is_none_or(|open| open > through);
+    let is_too_late = |step: u64| run.history.from_step(step + 1).len() >= SAVES_TO_CATCH_UP;
+    let is_scored =
+        run.first_open().is_none_or(|open| open > through) || run.alerting.log_called_at.is_some_and(is_too_late);
     // Files that were touched may be another experiment's.
     let is_checked = run.backlog.need(latest.id) != Some(Need::Check) || run.retries.is_hopeless(latest.id);
     let saved_at = run.sources.original(latest.id).map(|original| original.changed_at);
-    (knows_its_copies && is_scored && is_checked && folder.is_known_through(through, saved_at, now)).then_some(latest)
+    (knows_its_copies && is_scored && is_checked && folder.is_known_through(through, saved_at, now)).then_some(standing)
 }
 
 /// Puts a notice in the outbox if one is due. It is stored together with the verdict, before anything is done.
@@ -110,9 +140,13 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
     if is_over(&run.history) {
         cancel_commands(&mut run.history);
     }
-    let Some(latest) = settled(run, folder, now) else { return };
-    let (id, step, state) = (latest.id, latest.step, latest.verdict.unwrap_or_default());
-    if has_recovered(&run.history, hook, latest) {
+    let called = unanswered(run, hook).map(|standing| (standing.latest.step, standing.is_by_log));
+    let by_log = called.filter(|&(_, is_by_log)| is_by_log);
+    run.alerting.log_called_at = by_log.map(|(step, _)| run.alerting.log_called_at.unwrap_or(step));
+    run.alerting.awaiting_depth_since.take_if(|_| called.is_none());
+    let Some(standing) = settled(run, folder, now) else { return };
+    let (id, step, state, is_by_log) = (standing.latest.id, standing.latest.step, standing.state, standing.is_by_log);
+    if has_recovered(&run.history, hook, standing) {
         run.history.run.conditions.alerts.acted = None;
         cancel_commands(&mut run.history);
     }
@@ -128,26 +162,39 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
         run.history.run.conditions.alerts.is_withheld = true;
         return;
     }
+    if !is_by_log && waits_for_depth(run, now) {
+        return;
+    }
     run.alerting.awaits_copy = run.keeping.best_is_coming;
     if run.alerting.awaits_copy {
         return;
     }
 
+    if let Some(best) = run.judging.stand_in.as_ref().and_then(|stand_in| stand_in.unscored_best)
+        && let Some(loss) = run.history.logged_up_to(run.history[best].step).validation()
+    {
+        judging::add_title(&mut run.history, best, Title::Logged { loss });
+    }
     let history = &mut run.history;
+    let loss_of = |one: &CheckpointRecord| match is_by_log {
+        true => history.logged_up_to(one.step).validation(),
+        false => history.deciding_loss(one.id),
+    };
     let best = history.run.best_step.and_then(|step| history.at_step(step));
     let notice = Notice {
         id: digest(&(&history.run.conditions.keeping.owner, id, state, &history.run.conditions.alerts.fired)),
         verdict: state,
         reason: history.run.reason.clone(),
         step,
-        val_loss: history.deciding_loss(id).filter(|loss| loss.is_finite()),
+        val_loss: loss_of(&history[id]).filter(|loss| loss.is_finite()),
         best_step: history.run.best_step,
-        best_loss: best.and_then(|best| history.deciding_loss(best.id)),
+        best_loss: best.and_then(loss_of),
+        share: run.judging.share(history).filter(|_| !is_by_log),
         command_due: !hook.command.is_empty(),
         webhook_due: hook.webhook.is_some(),
         webhook_failures: 0,
     };
-    let is_new = is_news(history, &history[id]);
+    let is_new = is_news(history, Standing { latest: &history[id], state, is_by_log });
     let saved_through = history.last_save().map_or(step, |last| last.step);
     let alerts = &mut history.run.conditions.alerts;
     if is_new {
@@ -161,6 +208,16 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
     for notice in &alerts.outbox {
         run.alerting.deliveries.entry(notice.id.clone()).or_default().confirmed_at.get_or_insert(now);
     }
+}
+
+/// Near ties for the best get the spare time before the next save, and so do whole figures where that is enough.
+fn waits_for_depth(run: &mut Run, now: f64) -> bool {
+    if work::worth_waiting_for(run).is_empty() {
+        return false;
+    }
+    let gap = run.pace.usual_gap();
+    let patience = gap.map_or(DEPTH_PATIENCE, |seconds| if run.speed.keeps_up(gap) { seconds } else { seconds / 2.0 });
+    now - *run.alerting.awaiting_depth_since.get_or_insert(now) < patience
 }
 
 /// Keeps the hook from acting on the checkpoints that the run has so far.
@@ -181,9 +238,13 @@ pub fn note_rerun(run: &mut Run, id: CheckpointId) {
 }
 
 /// Whether the run has since left the hook's states for a better one, or been resumed from before it entered them.
-fn has_recovered(history: &History, hook: &Hook, latest: &CheckpointRecord) -> bool {
-    let (Some(acted), Some(state)) = (&history.run.conditions.alerts.acted, latest.verdict) else { return false };
+fn has_recovered(history: &History, hook: &Hook, Standing { latest, state, is_by_log }: Standing) -> bool {
+    let Some(acted) = &history.run.conditions.alerts.acted else { return false };
     let Some(earlier) = history.get(acted.checkpoint) else { return true };
+    // The log is on other text, and cannot take back what our own losses have shown.
+    if is_by_log && earlier.state == CheckpointState::Evaluated {
+        return false;
+    }
     let is_rise = |state: State| state.alerts() || state == State::AboveBest;
     if earlier.superseded {
         // A resume from a checkpoint that had already turned has changed nothing.

@@ -1,17 +1,17 @@
 //! One attempt at one checkpoint: recording what its worker reports, and how it ends.
 
+use super::assignment::Assignment;
+use super::meter::Meter;
 use super::run::Run;
 use super::sources::Source;
-use super::work::{Assignment, Urgency};
-use super::{Activity, Ids, Mode, patience};
+use super::work::{Hashed, Urgency};
+use super::{Activity, Ids, Mode, Now, losses, patience};
 use crate::fault::{Cause, Fault};
-use crate::history::{Change, CheckpointKind, CheckpointRecord, CheckpointState, History, SetRecord};
-use crate::job::{Event, Job, Setup, Weights, Work};
-use crate::record::{CheckpointId, Continuation, Decoding, Prompt, RunId, Scored, SheetHealth, digest};
-use crate::stats;
-
-/// Two losses of one checkpoint on the same tokens are taken for the same number if they are within this share.
-const SAME_LOSS: f64 = 1e-5;
+use crate::history::{
+    Change, CheckpointKind, CheckpointRecord, CheckpointState, History, SetRecord, Slowness, Underway,
+};
+use crate::job::{Event, Job, Purpose, Setup, Timing, Weights, Work};
+use crate::record::{CheckpointId, Continuation, Decoding, Prompt, RunId, SheetHealth, Stage, digest};
 
 pub struct Attempt {
     pub run: RunId,
@@ -19,6 +19,14 @@ pub struct Attempt {
     pub slot: usize,
     /// Whether its worker is waiting for a mount or a download, and using nothing meanwhile.
     pub is_stalled: bool,
+    /// Whether the machine has no core to spare for it, and whether it claims a share of the busy ones.
+    pub is_starved: bool,
+    pub is_claiming: bool,
+    /// Whether work in spare time has yet come to anything that would outlast the worker.
+    pub has_borne_fruit: bool,
+    pub outranked_since: Option<f64>,
+    /// What it was started for.
+    urgency: Urgency,
     source: Source,
     /// The checkpoint's fingerprint when it began. A record that has no results yet may be given other weights.
     fingerprint: Option<crate::record::Fingerprint>,
@@ -26,12 +34,23 @@ pub struct Attempt {
     decoding: Decoding,
     sheet_key: Option<String>,
     written: Vec<(String, Continuation)>,
+    is_to_generate: bool,
     has_tasks: bool,
+    created: f64,
     /// None while it waits in a cluster's queue.
     started: Option<f64>,
     last_heard: f64,
     setup: Setup,
     has_scored: bool,
+    meter: Meter,
+}
+
+/// What a worker is at, once its checkpoint has a loss.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pursuit {
+    Sheet,
+    Depth,
+    Tasks,
 }
 
 /// What is to become of a worker after one of its events.
@@ -52,12 +71,20 @@ impl Attempt {
         started: Option<f64>,
         now: f64,
     ) -> (Self, Job) {
-        let Assignment { job, source, sets, sheet_key, written } = assignment;
+        let Assignment { job, urgency, source, sets, sheet_key, written } = assignment;
         let attempt = Self {
             run: run.id(),
             checkpoint,
             slot,
             is_stalled: false,
+            is_starved: false,
+            is_claiming: matches!(job.purpose, Purpose::Watch { claim: Some(_), .. }),
+            has_borne_fruit: false,
+            outranked_since: None,
+            urgency,
+            is_to_generate: job.work.iter().any(|work| matches!(work, Work::Sheet(_))),
+            created: now,
+            meter: Meter::new(if started.is_some() { "loading" } else { "queued" }),
             source,
             fingerprint: run.history[checkpoint].fingerprint,
             sets,
@@ -77,23 +104,44 @@ impl Attempt {
         format!("{} step {}", history.run.name, history.get(self.checkpoint).map_or(0, |checkpoint| checkpoint.step))
     }
 
-    /// For how long its worker has said nothing. Time in a queue does not count.
+    /// For how long its worker has said nothing. Time in a queue does not count, nor a wait for an idle core.
     pub fn silence(&self, now: f64) -> f64 {
-        self.started.map_or(0.0, |_| now - self.last_heard)
+        self.started.filter(|_| !self.is_starved || self.is_claiming).map_or(0.0, |_| now - self.last_heard)
+    }
+
+    /// With any time in a queue.
+    pub fn age(&self, now: f64) -> f64 {
+        now - self.created
     }
 
     fn seconds(&self, now: f64) -> f64 {
         self.started.map_or(0.0, |started| now - started)
     }
 
-    /// Tasks give way to all other work. Streamed generation reads the whole model for every token, so it gives way to
-    /// a loss that decides something.
-    pub fn yields_to(&self, urgency: Urgency) -> bool {
-        if self.has_tasks {
-            urgency < Urgency::Tasks
+    pub fn is_on_first_stage(&self) -> bool {
+        self.urgency <= Urgency::Loss && !self.has_scored
+    }
+
+    /// None for work that never gives way: a first stage, a check, and the last moments of any job.
+    pub fn pursuit(&self, history: &History) -> Option<Pursuit> {
+        // One that has claimed its share for a first stage ends there, once it has waited out its last burst.
+        if self.is_on_first_stage() || self.is_claiming && self.urgency <= Urgency::Loss {
+            None
+        } else if self.is_to_generate {
+            Some(Pursuit::Sheet)
+        } else if !self.sets.is_empty() && history.stage(self.checkpoint) < Some(Stage::WHOLE) {
+            Some(Pursuit::Depth)
         } else {
-            urgency == Urgency::Decisive && self.setup.streamed && self.has_scored
+            self.has_tasks.then_some(Pursuit::Tasks)
         }
+    }
+
+    /// None for one that has only just begun, which is not worth a write to the store.
+    pub fn underway(&self, history: &History, now: Now) -> Option<Underway> {
+        let step = history.get(self.checkpoint).filter(|_| self.age(now.steady) >= 1.0)?.step;
+        let applies = [self.is_starved, self.setup.streamed, self.setup.gpu_is_taken];
+        let slow = Slowness::ALL.into_iter().zip(applies).filter(|(_, applies)| *applies).map(|(why, _)| why);
+        Some(self.meter.read(step, slow.collect(), now))
     }
 
     /// Whether its results are still wanted.
@@ -107,14 +155,19 @@ impl Attempt {
         if !self.is_current(&run.history) {
             return Sequel::Stop;
         }
-        if let Event::Stalled(is_stalled) = event {
-            self.is_stalled = is_stalled;
-            return Sequel::GoOn;
+        match event {
+            Event::Stalled(is_stalled) => self.is_stalled = is_stalled,
+            Event::Starved(is_starved) => (self.is_starved, self.last_heard) = (is_starved, now),
+            _ => self.last_heard = now,
         }
-        self.last_heard = now;
+        self.has_borne_fruit |= match &event {
+            Event::Losses(_, timing) => timing.share > 0.0 && !self.is_on_first_stage(),
+            event => matches!(event, Event::Drafts(_) | Event::Generations(_) | Event::Outcomes(_)),
+        };
         let history = &mut run.history;
         match event {
-            Event::Started => self.started = Some(now),
+            Event::Started => (self.started, self.meter) = (Some(now), Meter::new("loading")),
+            Event::Progress { stage, done, total } => self.meter.note(&stage, done, total, now),
             Event::Weights(weights) => return self.confirm(weights, run, ids),
             Event::Ready(setup) => {
                 let device = format!("{}, since {}", setup.device_name(), setup.device_reason);
@@ -122,6 +175,7 @@ impl Attempt {
                     tracing::info!("{}: {} on {device}", history.run.name, setup.model);
                     run.working.device = device;
                 }
+                run.speed.is_streamed = setup.streamed;
                 self.setup = *setup;
             }
             Event::Frozen { sample_key, sample } => {
@@ -134,11 +188,22 @@ impl Attempt {
                     return Sequel::Stop;
                 }
             }
-            Event::Losses(_) | Event::Generations(_) | Event::Task(_) if history[self.checkpoint].content.is_none() => {
+            Event::Losses(..) | Event::Generations(_) | Event::Task(_)
+                if history[self.checkpoint].content.is_none() =>
+            {
                 return Sequel::Stop;
             }
-            Event::Losses(losses) => self.record_losses(losses, run, now),
-            Event::Generations(entries) => self.record_generations(entries, history, activity),
+            Event::Losses(scored, timing) => {
+                losses::record(run, self.checkpoint, &self.sets, scored, &self.setup, self.seconds(now));
+                self.note_timing(timing, run, now);
+                self.has_scored = true;
+            }
+            Event::Drafts(drafts) => _ = run.working.drafts.insert(self.checkpoint, drafts),
+            Event::Generations(entries) => {
+                self.record_generations(entries, history, activity);
+                self.is_to_generate = false;
+                run.working.drafts.remove(&self.checkpoint);
+            }
             Event::Outcomes(next) => match run.working.begun.entry(self.checkpoint).or_default() {
                 Some(begun) if begun.protocol == next.protocol && begun.outcomes.len() == next.first => {
                     begun.outcomes.extend(next.outcomes)
@@ -150,7 +215,7 @@ impl Attempt {
                 let (name, figures) = (score.task.name, score.figures);
                 tracing::info!("{}: {name} {} on {} items", self.label(history), figures.measures[0], figures.n);
             }
-            Event::Progress { .. }
+            Event::Starved(_)
             | Event::Stalled(_)
             | Event::Texts(..)
             | Event::Touching(_)
@@ -199,36 +264,33 @@ impl Attempt {
             }
         });
         self.fingerprint = history[id].fingerprint;
+        let hashed = Hashed { stamp: self.source.original_stamp(), fingerprint: weights.fingerprint };
+        run.working.hashed.insert(id, hashed);
         Sequel::GoOn
     }
 
-    fn record_losses(&mut self, losses: Vec<Scored>, run: &mut Run, now: f64) {
-        let (id, history) = (self.checkpoint, &mut run.history);
-        let is_news = history[id].state != CheckpointState::Evaluated || !losses.is_empty();
-        let mut shown = Vec::new();
-        for (set, scored) in self.sets.iter().zip(losses) {
-            let figures = stats::figures(&scored.units);
-            let margin = figures.loss_margin.map_or(String::new(), |margin| format!(" ±{margin:.3}"));
-            shown.push(format!("{} {:.4}{margin} ({:.3} bpb)", scored.split, figures.loss, figures.bpb));
-            history.add_loss(id, set.clone(), scored, &self.setup);
-            if let Some(wanted) = run.orders.as_ref().and_then(|orders| orders.prepared()) {
-                carry_over(history, id, set, &wanted.sets);
-            }
+    /// Says so when even first stages take longer than the trainer does to save.
+    fn note_timing(&self, timing: Timing, run: &mut Run, now: f64) {
+        run.speed.note_step(timing);
+        if !self.is_on_first_stage() || timing.share == 0.0 {
+            return;
         }
-        history.edit(id, |checkpoint| {
-            checkpoint.state = CheckpointState::Evaluated;
-            checkpoint.fault = None;
+        let seconds = self.seconds(now);
+        run.speed.note_first_stage(timing, seconds, self.is_claiming);
+        run.working.interrupted.remove(&self.checkpoint);
+        let note = run.pace.usual_gap().filter(|&gap| gap > 1.0 && seconds > gap).map(|gap| {
+            let advice = match () {
+                _ if self.is_starved => "no core is idle, so leave one free or raise cpu_share",
+                _ if self.setup.streamed => "the model is read from disk each time, so raise memory_limit if you can",
+                _ => "lower sample_bytes, or give workers another machine with a launcher",
+            };
+            format!("Checkpoints arrive every {gap:.0} s, and a first verdict takes {seconds:.0} s; {advice}.")
         });
-        history.run.conditions.notes.clone_from(&self.setup.notes);
-        if !self.sets.is_empty() {
-            note_edited_data(history, &self.setup);
+        let record = &mut run.history.run;
+        if let Some(note) = note.as_ref().filter(|_| record.conditions.pace_note.is_none()) {
+            tracing::warn!("{}: {note}", record.name);
         }
-        self.has_scored = true;
-        if is_news {
-            shown.extend(history[id].trainer.val_loss.map(|loss| format!("trainer's val {loss:.4}")));
-            let shown = if shown.is_empty() { "read".into() } else { shown.join(", ") };
-            run.working.results.push((history[id].step, format!("{shown} in {:.1} s", self.seconds(now))));
-        }
+        record.conditions.pace_note = note;
     }
 
     fn record_generations(
@@ -259,7 +321,18 @@ impl Attempt {
         run.history.touch(self.checkpoint);
     }
 
-    pub fn succeed(self, run: &mut Run, activity: &mut Activity, workers: usize, now: f64) {
+    /// For one that was stopped for more urgent work. What it has reported stands.
+    pub fn give_way(&self, run: &mut Run, activity: &mut Activity, now: f64) {
+        self.call_off(run);
+        if self.urgency <= Urgency::Loss && self.has_scored {
+            activity.failure_streak = 0;
+            activity.durations.observe(self.seconds(now));
+        } else {
+            run.working.was_fruitless = !self.has_borne_fruit;
+        }
+    }
+
+    pub fn succeed(self, run: &mut Run, activity: &mut Activity, now: f64) {
         self.finish(run);
         activity.failure_streak = 0;
         activity.durations.observe(self.seconds(now));
@@ -268,9 +341,7 @@ impl Attempt {
         }
         run.retries.remove(self.checkpoint);
         run.history.edit(self.checkpoint, |checkpoint| checkpoint.fault = None);
-        if self.has_scored && !self.sets.is_empty() {
-            note_pace(run, self.seconds(now), workers, &self.setup);
-        }
+        run.working.was_fruitless &= !self.has_borne_fruit;
     }
 
     pub fn fail(self, fault: Fault, run: &mut Run, activity: &mut Activity, mode: Mode, now: f64) {
@@ -279,8 +350,10 @@ impl Attempt {
         let source =
             self.is_current(&run.history).then(|| run.sources.source(&run.history, &run.history[id])).flatten();
         if source.as_ref() != Some(&self.source) {
+            run.working.interrupted.extend(self.is_on_first_stage().then_some(id));
             return;
         }
+        run.working.interrupted.remove(&id);
         let is_first = run.retries.get(id).is_none();
         let retry = run.retries.entry(id, self.source.stamp);
         if fault.cause == Cause::Changed && retry.await_look(now) {
@@ -336,57 +409,4 @@ fn replace(run: &mut Run, id: CheckpointId, ids: &mut Ids) {
     for original in run.sources.take_originals(id) {
         run.sources.add_original(new_id, original);
     }
-}
-
-/// When a data file is moved, or a whole project, its losses are filed under a new key. The old ones join them once a
-/// result shows that the tokens are the same, and that the settings or the numbers are.
-fn carry_over(history: &mut History, id: CheckpointId, set: &SetRecord, recipes: &crate::config::SetRecipes) {
-    let Some(new) = history.loss(&set.key, id).cloned() else { return };
-    let is_same_measure = |key: &&crate::history::SetKey| {
-        let is_same_number = history.loss(key, id).is_some_and(|old| {
-            old.protocol == new.protocol
-                && (old.figures.loss - new.figures.loss).abs() <= SAME_LOSS * new.figures.loss.abs()
-        });
-        let is_first_result = || history.loss_count(&set.key) == 1;
-        let has_same_settings = || history.samples().keys().any(|&sample| recipes.recipe(sample) == key.recipe);
-        **key != set.key && (is_same_number || is_first_result() && has_same_settings())
-    };
-    for from in history.set_keys().filter(is_same_measure).cloned().collect::<Vec<_>>() {
-        history.carry_losses(&from, &set.key, Some(new.protocol));
-    }
-}
-
-/// Says which data files differ from when their sample was frozen.
-fn note_edited_data(history: &mut History, setup: &Setup) {
-    let mut notes = Vec::new();
-    for set in history.sets() {
-        let note = format!(
-            "{} has changed since its sample was frozen. The curve stays on the frozen text; to score the new text, give it under another file name.",
-            set.path.display()
-        );
-        let was_noted = history.run.conditions.data_notes.contains(&note);
-        let now = setup.source_stamps.iter().find(|(key, _)| *key == set.sample_key).map(|(_, stamp)| *stamp);
-        let is_edited = now
-            .zip(history.samples().get(&set.sample_key))
-            .map_or(was_noted, |(now, frozen)| now != frozen.source_stamp);
-        if is_edited && !was_noted {
-            tracing::warn!("{}: {note}", history.run.name);
-        }
-        notes.extend(is_edited.then_some(note));
-    }
-    history.run.conditions.data_notes = notes;
-}
-
-/// Says so when checkpoints arrive faster than they can be scored.
-fn note_pace(run: &mut Run, seconds: f64, workers: usize, setup: &Setup) {
-    let gap = run.pace.usual_gap().filter(|&gap| gap > 1.0 && seconds > gap * workers as f64);
-    let note = gap.map(|gap| {
-        let other = if setup.streamed { "raise memory_limit" } else { "raise workers or threads" };
-        format!("Checkpoints arrive every {gap:.0} s but take {seconds:.0} s to score; lower sample_bytes or max_new_tokens, or {other}.")
-    });
-    let record = &mut run.history.run;
-    if let Some(note) = note.as_ref().filter(|_| record.conditions.pace_note.is_none()) {
-        tracing::warn!("{}: {note}", record.name);
-    }
-    record.conditions.pace_note = note;
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Prepared;
 use super::sources::Sources;
+use super::{Mode, Prepared};
 use crate::history::{CheckpointKind, CheckpointRecord, CheckpointState, History};
 use crate::job::TaskOrder;
-use crate::record::CheckpointId;
+use crate::record::{CheckpointId, Stage};
 
 /// The first thing that a checkpoint lacks. They are done in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,6 +17,8 @@ pub enum Need {
     Sheet,
     /// Its files have been touched since it was scored, and may no longer hold the same weights.
     Check,
+    /// The rest of the sample.
+    Deeper,
     Tasks,
 }
 
@@ -70,22 +72,31 @@ fn all_with(need: Need) -> std::ops::RangeInclusive<(Need, u64, CheckpointId)> {
     (need, 0, CheckpointId(i64::MIN))..=(need, u64::MAX, CheckpointId(i64::MAX))
 }
 
-pub fn need(history: &History, sources: &Sources, wanted: &Prepared, checkpoint: &CheckpointRecord) -> Option<Need> {
-    let lacks_loss = checkpoint.state != CheckpointState::Evaluated
-        || history.sets().iter().any(|set| history.loss(&set.key, checkpoint.id).is_none());
+pub fn need(
+    history: &History,
+    sources: &Sources,
+    wanted: &Prepared,
+    checkpoint: &CheckpointRecord,
+    mode: Mode,
+) -> Option<Need> {
+    let stage = history.stage(checkpoint.id).filter(|_| checkpoint.state == CheckpointState::Evaluated);
+    let is_whole = stage == Some(Stage::WHOLE);
+    let lacks_loss = stage.is_none() || mode == Mode::Once && !is_whole;
     let is_touched = match checkpoint.kind {
         CheckpointKind::Base => checkpoint.read_stamp.is_none(),
         _ => sources.original(checkpoint.id).is_some_and(|original| checkpoint.read_stamp != Some(original.stamp)),
     };
     let need = if checkpoint.superseded {
         let is_kept_former_best = !checkpoint.titles.is_empty() && sources.copy_of(checkpoint).is_some();
-        (lacks_loss && is_kept_former_best).then_some(Need::FormerLoss)?
+        (!is_whole && is_kept_former_best).then_some(if lacks_loss { Need::FormerLoss } else { Need::Deeper })?
     } else if lacks_loss {
         Need::Loss
     } else if wanted.sheet_key.is_some() && checkpoint.sheet_key != wanted.sheet_key {
         Need::Sheet
     } else if is_touched {
         Need::Check
+    } else if !is_whole {
+        Need::Deeper
     } else {
         missing_tasks(history, wanted, checkpoint).next().map(|_| Need::Tasks)?
     };

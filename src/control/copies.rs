@@ -1,10 +1,11 @@
-//! Which copies to make, move and delete. It is the only code that decides to delete one.
+//! Which copies to make, move and delete. It and `holding` are the only code that decides to delete one.
 
 use bytesize::ByteSize;
 
-use super::backlog::{Backlog, Need};
+use super::backlog::Backlog;
+use super::deepening::Doubts;
 use super::judging::is_beaten;
-use super::pace::{LONGEST_ROTATION, Pace};
+use super::pace::Pace;
 use super::retries::Retries;
 use super::sources::{Original, Sources, has_weights_of, made_for};
 use super::{Chore, Condition, CopySource, KeptCopy, Mode, Sharing, Soundness, Space};
@@ -13,20 +14,14 @@ use crate::history::{CheckpointKind, CheckpointRecord, History};
 use crate::record::CheckpointId;
 
 /// A checkpoint up to this size is copied without a second thought.
-const SMALL_BYTES: u64 = 4 << 20;
+pub const SMALL_BYTES: u64 = 4 << 20;
 
 /// Copies that could wait are made all the same while they come to less than this rate.
-const IDLE_BYTES_A_SECOND: f64 = 1e6;
-
-/// Small checkpoints are held if they are among this many of the latest.
-const NEWEST_HELD: usize = 3;
-
-/// Checkpoints that wait to be scored may take this share of what is free, or the room of two.
-const HELD_SHARE: u64 = 10;
+pub const IDLE_BYTES_A_SECOND: f64 = 1e6;
 
 /// Room on the trainer's file system, in checkpoints: what a held copy leaves free, what a copy of the best leaves
 /// free, and the least that the trainer can do with.
-const ROOM_BESIDE_HELD: f64 = 2.0;
+pub const ROOM_BESIDE_HELD: f64 = 2.0;
 const ROOM_BESIDE_BEST: f64 = 1.25;
 pub const ROOM_FOR_A_SAVE: f64 = 1.05;
 
@@ -46,7 +41,10 @@ pub struct Situation<'a> {
     /// The best scored checkpoint, and the best one whose weights still exist, an adapter's base aside.
     pub best: Option<CheckpointId>,
     pub keepable: Option<CheckpointId>,
-    /// Whether those two reflect every result.
+    pub doubts: &'a Doubts,
+    /// The best while the trainer's log stands in, if we have not scored it.
+    pub best_by_log: Option<CheckpointId>,
+    /// Whether those reflect every result.
     pub is_judged: bool,
     /// Whether any checkpoint is still to be scored.
     pub is_scoring: bool,
@@ -90,10 +88,15 @@ impl Situation<'_> {
             .or_else(|| self.arrange_best())
             .or_else(|| self.discard())
             .or_else(|| self.secure_best())
+            .or_else(|| self.secure_best_by_log().filter(|_| self.is_urgent))
+            .or_else(|| self.keep_to_the_budget())
             .or_else(|| self.hold())
     }
 
     pub fn best_copy(&self) -> BestCopy {
+        if self.has_best_by_log() {
+            return BestCopy::Settled;
+        }
         let Some(target) = self.keepable.map(|id| &self.history[id]) else { return BestCopy::Settled };
         let copy = self.sources.copy_of(target);
         if copy.is_some_and(|copy| !copy.is_linked() && (copy.is_best() || self.base_is_best())) {
@@ -135,7 +138,7 @@ impl Situation<'_> {
         notes
     }
 
-    fn leave_free(&self, checkpoints: f64) -> u64 {
+    pub(super) fn leave_free(&self, checkpoints: f64) -> u64 {
         let spare = MOST_SPARE_BYTES.min(self.space.total / 20);
         spare.max((checkpoints * self.room.for_any_trainer as f64) as u64)
     }
@@ -144,20 +147,13 @@ impl Situation<'_> {
         self.best.is_some_and(|best| self.history[best].kind == CheckpointKind::Base)
     }
 
-    /// Copies of checkpoints that were never named best. One that is not known to be this run's is not among them.
-    fn held(&self) -> impl Iterator<Item = &KeptCopy> {
-        let is_held =
-            |copy: &&KeptCopy| made_for(self.history, copy).is_some_and(|checkpoint| checkpoint.titles.is_empty());
-        self.sources.copies().iter().filter(|copy| !copy.is_best()).filter(is_held)
-    }
-
     /// The copies that hold the weights of a checkpoint that was named best, each with that checkpoint.
     fn titled(&self) -> impl Iterator<Item = (&KeptCopy, &CheckpointRecord)> {
         let pairs = self.sources.copies().iter().filter_map(|copy| Some((copy, made_for(self.history, copy)?)));
         pairs.filter(|(copy, checkpoint)| !checkpoint.titles.is_empty() && has_weights_of(copy, checkpoint))
     }
 
-    fn frees_space(&self, copy: &KeptCopy) -> bool {
+    pub(super) fn frees_space(&self, copy: &KeptCopy) -> bool {
         match copy.sharing {
             Sharing::Nothing => true,
             Sharing::Cloned => !self.sources.trainer_has(copy.checkpoint),
@@ -173,8 +169,7 @@ impl Situation<'_> {
         let written = if self.room.is_being_written { 1.0 } else { 0.0 };
         let wanted = self.leave_free(ROOM_BESIDE_HELD - written - 0.25);
         if self.space.free < wanted
-            && let Some(copy) =
-                self.held().filter(|copy| self.frees_space(copy)).min_by_key(|copy| (self.in_use)(copy.checkpoint))
+            && let Some(copy) = self.first_to_make_way()
         {
             return Some(discard(copy, wanted));
         }
@@ -197,7 +192,8 @@ impl Situation<'_> {
     /// Puts in `best` the best of the copies that have files of their own.
     fn arrange_best(&self) -> Option<Chore> {
         let incumbent = self.sources.best_copy();
-        if !self.is_judged || incumbent.is_some_and(|copy| self.awaits_loss(copy.checkpoint)) {
+        if !self.is_judged || self.has_best_by_log() || incumbent.is_some_and(|copy| self.awaits_loss(copy.checkpoint))
+        {
             return None;
         }
         if self.base_is_best() {
@@ -238,8 +234,12 @@ impl Situation<'_> {
             let is_unscored = !checkpoint.superseded
                 && self.history.deciding_loss(checkpoint.id).is_none()
                 && checkpoint.content.is_none();
-            let is_wanted = self.awaits_loss(checkpoint.id) || is_unscored && !self.retries.is_given_up(checkpoint.id);
+            let is_wanted = self.is_wanted(checkpoint) || is_unscored && !self.retries.is_given_up(checkpoint.id);
             return (!(is_true_copy && is_wanted)).then_some(Condition::None);
+        }
+        let is_twin = self.sources.best_copy().is_some_and(|best| has_weights_of(best, checkpoint));
+        if is_true_copy && self.is_wanted(checkpoint) && !is_twin {
+            return None;
         }
         if copy.is_linked() {
             let is_beaten = self
@@ -247,7 +247,12 @@ impl Situation<'_> {
                 .is_some_and(|best| best != checkpoint.id && is_beaten(self.history, checkpoint, &self.history[best]));
             return (is_beaten || !is_true_copy).then_some(Condition::StillLinked);
         }
-        if !is_true_copy || copy.soundness != Soundness::Intact || self.awaits_loss(checkpoint.id) {
+        self.condition_once_beaten(copy, checkpoint)
+    }
+
+    /// For a former best with files of its own; none unless what is in `best` is better.
+    pub(super) fn condition_once_beaten(&self, copy: &KeptCopy, checkpoint: &CheckpointRecord) -> Option<Condition> {
+        if !has_weights_of(copy, checkpoint) || copy.soundness != Soundness::Intact || self.awaits_loss(checkpoint.id) {
             return None;
         }
         let (_, kept) = self.titled().find(|(best, _)| best.is_best() && !best.is_linked())?;
@@ -278,6 +283,22 @@ impl Situation<'_> {
         is_due.then_some(Chore::Copy { original: self.source(target, original)?, leave_free })
     }
 
+    /// The next step to putting in `best` one that we have not scored, and that a hook is about to name.
+    pub fn secure_best_by_log(&self) -> Option<Chore> {
+        let target = &self.history[self.best_by_log.filter(|_| self.mode == Mode::Watch)?];
+        let Some(copy) = self.sources.copy_of(target) else { return self.hold_one(target, &|_| true) };
+        if !copy.is_linked() {
+            return (!copy.is_best()).then(|| Chore::Promote { copy: copy.name.clone() });
+        }
+        let leave_free = self.leave_free(ROOM_BESIDE_BEST);
+        let has_room = self.space.free >= copy.bytes.saturating_add(leave_free);
+        has_room.then(|| Chore::Detach { copy: copy.name.clone(), leave_free })
+    }
+
+    fn has_best_by_log(&self) -> bool {
+        self.sources.best_copy().is_some_and(|copy| Some(copy.checkpoint) == self.best_by_log)
+    }
+
     fn is_copy_due(&self, target: &CheckpointRecord, bytes: u64) -> bool {
         let is_affordable =
             bytes <= SMALL_BYTES || bytes as f64 <= IDLE_BYTES_A_SECOND * (self.now - self.last_copied_at);
@@ -286,7 +307,7 @@ impl Situation<'_> {
         is_affordable || self.is_urgent || !self.is_scoring && (is_over || is_first || self.later_saves(target) > 0)
     }
 
-    fn is_worth_linking(&self, original: &Original) -> bool {
+    pub(super) fn is_worth_linking(&self, original: &Original) -> bool {
         self.can_link && original.written_once && original.model_bytes > SMALL_BYTES
     }
 
@@ -300,42 +321,7 @@ impl Situation<'_> {
             .is_some_and(|lifespan| self.later_saves(checkpoint) + 1 >= lifespan)
     }
 
-    /// Keeps checkpoints that the trainer may delete before they are scored, or before their tasks are done.
-    fn hold(&self) -> Option<Chore> {
-        if self.mode == Mode::Once || self.backlog.all().next().is_none() {
-            return None;
-        }
-        let lifespan = self.pace.lifespan(self.history, self.sources);
-        let newest =
-            self.history.on_curve().rev().take(LONGEST_ROTATION.min(NEWEST_HELD.max(lifespan.unwrap_or(0) + 1)));
-        let mut candidates: Vec<_> = newest.enumerate().collect();
-        candidates.sort_by_key(|(age, checkpoint)| (!(self.in_use)(checkpoint.id), std::cmp::Reverse(*age)));
-        let held: u64 = self.held().map(|copy| copy.bytes).sum();
-        let leave_free = self.leave_free(ROOM_BESIDE_HELD);
-        candidates.into_iter().find_map(|(age, checkpoint)| {
-            let is_begun = self.backlog.need(checkpoint.id) == Some(Need::Tasks) && (self.in_use)(checkpoint.id);
-            if !(self.awaits_loss(checkpoint.id) || is_begun) || self.sources.copy_of(checkpoint).is_some() {
-                return None;
-            }
-            let original =
-                self.sources.original(checkpoint.id).filter(|original| original.stamp == checkpoint.stamp)?;
-            let is_unconfirmed = checkpoint.content.is_some() && checkpoint.read_stamp != Some(original.stamp);
-            let bytes = original.model_bytes;
-            let budget = (2 * bytes).max((self.space.free + held) / HELD_SHARE);
-            if is_unconfirmed || held + bytes > budget || self.space.free < bytes.saturating_add(leave_free) {
-                return None;
-            }
-            if self.is_worth_linking(original) {
-                return Some(Chore::Link { original: self.source(checkpoint, original)? });
-            }
-            let is_in_danger = lifespan.is_some_and(|lifespan| age + 1 >= lifespan)
-                && self.pace.is_last_moment(self.history, bytes, self.now);
-            (bytes <= SMALL_BYTES || is_in_danger)
-                .then_some(Chore::Copy { original: self.source(checkpoint, original)?, leave_free })
-        })
-    }
-
-    fn source(&self, checkpoint: &CheckpointRecord, original: &Original) -> Option<Box<CopySource>> {
+    pub(super) fn source(&self, checkpoint: &CheckpointRecord, original: &Original) -> Option<Box<CopySource>> {
         Some(Box::new(CopySource {
             checkpoint: checkpoint.id,
             step: checkpoint.step,

@@ -1,16 +1,13 @@
 //! Applying the verdict's rule to a run's history, and naming its best.
 
-use std::collections::BTreeMap;
-use std::ops::Bound::{Excluded, Included, Unbounded};
-
 use super::Records;
+use super::deepening::Doubts;
+use super::differences::Differences;
+use super::trainer_verdict::{self, Lag, LogJudge, StandIn};
 use crate::config::Thresholds;
-use crate::history::{
-    Change, CheckpointKind, CheckpointRecord, CheckpointState, History, NOTHING_SCORED, SetKey, Title,
-};
-use crate::record::{CheckpointId, Protocol, State, TRAIN, Unit};
-use crate::stats;
-use crate::verdict::{Judge, Point, Verdict};
+use crate::history::{CheckpointKind, CheckpointRecord, CheckpointState, History, Loss, NOTHING_SCORED, SetKey, Title};
+use crate::record::{CheckpointId, Protocol, State, TRAIN, percent_scored};
+use crate::verdict::{Judge, Point, Sampling, Verdict};
 
 /// A result that falls into a gap has all later verdicts worked out again. For more than this many, that is done at
 /// intervals in proportion to their number, so that the whole of a long backlog takes time in proportion to its length.
@@ -24,16 +21,18 @@ const LOG_ADVANTAGE: f64 = 0.02;
 pub struct Judging {
     /// The rule as it stands after the checkpoints below which nothing is left to score.
     settled: Option<Progress>,
-    /// The standard errors of differences, by the checkpoint and its best.
-    paired_errors: BTreeMap<(CheckpointId, CheckpointId), Option<f64>>,
-    /// The set that those are for.
-    paired_on: Option<SetKey>,
+    differences: Differences,
+    lag: Lag,
+    is_lagging: bool,
     is_stale: bool,
     judged_at: f64,
     /// The highest checkpoint that has a verdict.
     pub latest: Option<CheckpointId>,
     /// The best of those that were scored. The run's `best_step` may be one that only the trainer's log knows.
     pub best: Option<CheckpointId>,
+    pub doubts: Doubts,
+    /// While the run's verdict is the trainer's log's, and not that of `latest`.
+    pub stand_in: Option<StandIn>,
 }
 
 /// All but the losses that a verdict rests on.
@@ -59,18 +58,6 @@ struct Progress {
     theirs: LogJudge,
 }
 
-/// The same rule on the trainer's log alone.
-#[derive(Clone)]
-struct LogJudge {
-    judge: Judge,
-    /// The last step that it has taken.
-    through: Option<u64>,
-    /// Since the last evaluation.
-    train_sum: f64,
-    train_count: u32,
-    last: Option<Verdict>,
-}
-
 impl Judging {
     /// Whether the verdict reflects all that is recorded.
     pub fn is_fresh(&self) -> bool {
@@ -90,6 +77,8 @@ impl Judging {
             self.is_stale = true;
             self.settled.take_if(|settled| changed < settled.next_step);
         }
+        let is_lagging = self.lag.is_long(history, now);
+        self.is_stale |= std::mem::replace(&mut self.is_lagging, is_lagging) != is_lagging;
         if self.is_fresh() && self.settled.as_ref().is_some_and(|settled| settled.basis.thresholds == thresholds) {
             return false;
         }
@@ -100,11 +89,6 @@ impl Judging {
         }
 
         let basis = Basis::new(history, thresholds);
-        let deciding = basis.curves[0].as_ref().map(|(key, _)| key.clone());
-        if self.paired_on != deciding || self.paired_errors.len() > 4 * history.all().len() {
-            self.paired_errors.clear();
-            self.paired_on = deciding;
-        }
         let mut settled = match self.settled.take() {
             Some(settled) if settled.basis == basis => settled,
             _ => Progress::new(history, basis),
@@ -113,13 +97,13 @@ impl Judging {
         if first_open.is_some_and(|step| history.from_step(step).any(|checkpoint| is_point(history, checkpoint))) {
             let mut rest = settled.clone();
             self.advance(&mut rest, history, None, records);
-            self.conclude(&rest, history);
+            self.conclude(&rest, history, records);
         } else {
             let unjudged = history.from_step(settled.next_step).filter(|checkpoint| checkpoint.verdict.is_some());
             for id in unjudged.map(|checkpoint| checkpoint.id).collect::<Vec<_>>() {
                 history.edit(id, |checkpoint| checkpoint.verdict = None);
             }
-            self.conclude(&settled, history);
+            self.conclude(&settled, history, records);
         }
         self.settled = Some(settled);
         self.is_stale = false;
@@ -144,13 +128,11 @@ impl Judging {
                 train: train.map_or(logged.train_loss, ours),
                 val: val.map_or(logged.validation(), ours),
             };
-            let mut paired_error = |a: u64, b: u64| {
-                let (key, a, b) = (&val?.set.key, history.at_step(a)?.id, history.at_step(b)?.id);
-                *self.paired_errors.entry((a, b)).or_insert_with(|| {
-                    stats::paired_loss_error(&units(history, records, key, a)?, &units(history, records, key, b)?)
-                })
+            let mut sampling = |a: u64, b: u64| match (val, history.at_step(a).zip(history.at_step(b))) {
+                (Some(curve), Some((a, b))) => self.differences.sampling(history, curve, [a.id, b.id], records),
+                _ => Sampling::default(),
             };
-            let ours = progress.ours.next(point, &mut paired_error);
+            let ours = progress.ours.next(point, &mut sampling);
             progress.has_losses[0] |= point.val.is_some();
             progress.has_losses[1] |= point.train.is_some();
             progress.saves += usize::from(checkpoint.kind != CheckpointKind::Base);
@@ -166,16 +148,27 @@ impl Judging {
         }
     }
 
-    fn conclude(&mut self, progress: &Progress, history: &mut History) {
+    fn conclude(&mut self, progress: &Progress, history: &mut History, records: &dyn Records) {
         self.latest = progress.last.as_ref().map(|(id, _)| *id);
         self.best = progress.ours.best_step().and_then(|step| history.at_step(step)).map(|best| best.id);
-        let Some((_, last)) = &progress.last else {
+        let ours = progress.last.as_ref().map(|(_, verdict)| verdict);
+        self.doubts = Doubts::default();
+        if let Some(best) = self.best {
+            entitle(history, best);
+            self.doubts = Doubts::about(best, history, &mut self.differences, records);
+            self.doubts.alert = self.latest.filter(|_| ours.is_some_and(|ours| ours.is_in_doubt));
+        }
+        self.stand_in =
+            self.is_lagging.then(|| trainer_verdict::stand_in(history, progress.theirs.clone(), ours)).flatten();
+        history.run.conditions.log_stands_in = self.stand_in.is_some();
+        let Some(last) = self.stand_in.as_ref().map(|stand_in| &stand_in.verdict).or(ours) else {
             history.run.verdict = State::Unknown;
             history.run.reason = NOTHING_SCORED.into();
             history.run.best_step = None;
             return;
         };
         let source = match (&progress.basis.curves, progress.has_losses) {
+            _ if self.stand_in.is_some() => None,
             ([None, _], [false, _]) => Some("the trainer logs none, so give --val"),
             ([None, _], _) => Some("with no --val, this rests on the trainer's logged losses"),
             ([_, None], [_, false]) => {
@@ -185,13 +178,20 @@ impl Judging {
             _ => None,
         };
         let hidden = history.run.facts.hides_overfitting.as_deref().filter(|_| !last.state.alerts());
-        let parts: Vec<_> = [Some(last.reason.as_str()), source, hidden].into_iter().flatten().collect();
+        let share = self.share(history).filter(|&share| share < 1.0 && self.stand_in.is_none());
+        let share = share.map(|share| format!("this is on {} of the sample so far", percent_scored(share)));
+        let parts: Vec<_> =
+            [Some(last.reason.as_str()), share.as_deref(), source, hidden].into_iter().flatten().collect();
         history.run.reason = parts.join("; ");
         history.run.verdict = last.state;
         history.run.best_step = last.best_step;
-        if let Some(best) = self.best {
-            entitle(history, best);
-        }
+    }
+
+    /// How much of the sample the latest checkpoint and the best have both been scored on.
+    pub fn share(&self, history: &History) -> Option<f64> {
+        let curve = history.deciding_curve()?;
+        let losses = [self.latest, self.best].into_iter().flatten().filter_map(|id| curve.get(id));
+        losses.map(|loss| loss.figures.share).reduce(f64::min)
     }
 }
 
@@ -209,24 +209,6 @@ impl Basis {
     }
 }
 
-impl LogJudge {
-    fn advance(&mut self, history: &History, step: u64) {
-        for (_, entry) in history.log().range((self.through.map_or(Unbounded, Excluded), Included(step))) {
-            if let Some(loss) = entry.train_loss {
-                self.train_sum += loss;
-                self.train_count += 1;
-            }
-            if entry.validation().is_some() {
-                let train = (self.train_count > 0).then(|| self.train_sum / f64::from(self.train_count));
-                let point = Point { step: entry.step, train, val: entry.validation() };
-                self.last = Some(self.judge.next(point, &mut |_, _| None));
-                (self.train_sum, self.train_count) = (0.0, 0);
-            }
-        }
-        self.through = Some(step);
-    }
-}
-
 impl Progress {
     fn new(history: &History, basis: Basis) -> Self {
         let mut ours = Judge::new(basis.thresholds, basis.curves[1].is_some());
@@ -235,14 +217,13 @@ impl Progress {
             let losses: Vec<_> = losses.map(|loss| loss.figures.loss).filter(|loss| loss.is_finite()).collect();
             ours.recall(&losses, *missing);
         }
-        let judge = Judge::new(basis.thresholds, false);
-        let theirs = LogJudge { judge, through: None, train_sum: 0.0, train_count: 0, last: None };
+        let theirs = LogJudge::new(basis.thresholds);
         Self { basis, next_step: 0, ours, last: None, has_losses: [false; 2], saves: 0, theirs }
     }
 
     /// The log's verdict in place of ours, if the run was clearly at its best where we have nothing to score.
     fn overrule(&self, history: &History, ours: &Verdict, step: u64) -> Option<Verdict> {
-        let theirs = self.theirs.last.as_ref()?;
+        let (_, theirs) = self.theirs.last.as_ref()?;
         let (our_best, their_best) = (ours.best_step?, theirs.best_step?);
         let logged_at = |step: u64| history.log().range(..=step).rev().find_map(|(_, entry)| entry.validation());
         let is_clearly_better = || Some(logged_at(our_best)? > (1.0 + LOG_ADVANTAGE) * logged_at(their_best)?);
@@ -258,7 +239,7 @@ impl Progress {
         let reason =
             format!("by the trainer's log, since step {their_best} was not there to be scored, {}", theirs.reason);
         let state = if ours.state == State::Diverged { ours.state } else { theirs.state };
-        Some(Verdict { state, reason, best_step: Some(their_best) })
+        Some(Verdict { state, reason, best_step: Some(their_best), is_in_doubt: false })
     }
 }
 
@@ -280,29 +261,20 @@ fn was_never_scored(history: &History, step: u64, judged: u64) -> bool {
     history.spacing_through(judged).is_some_and(|spacing| 2 * (above.step - below.step) > 3 * spacing)
 }
 
-/// They may not be stored yet.
-fn units(history: &History, records: &dyn Records, key: &SetKey, id: CheckpointId) -> Option<Vec<Unit>> {
-    for change in history.unstored_changes() {
-        match change {
-            Change::Loss { checkpoint, set, units, .. } if *checkpoint == id && set.key == *key => {
-                return Some(units.clone());
-            }
-            Change::CarriedLoss { checkpoint, from, to } if *checkpoint == id && to == key => {
-                return units(history, records, from, id);
-            }
-            _ => {}
-        }
-    }
-    records.units(id, key).ok()
-}
-
 /// Records that a checkpoint is named best on the run's present measure.
 pub fn entitle(history: &mut History, id: CheckpointId) {
     let title = match (history.deciding_curve(), history.deciding_loss(id)) {
         (_, None) => return,
         (None, Some(loss)) => Title::Logged { loss },
-        (Some(curve), Some(_)) => Title::Scored { protocol: curve.protocol.unwrap_or_default() },
+        (Some(curve), Some(_)) => match (curve.protocol.unwrap_or_default(), curve.get(id)) {
+            (protocol, Some(loss)) if loss.part.is_some() => Title::Leading { protocol },
+            (protocol, _) => Title::Scored { protocol },
+        },
     };
+    add_title(history, id, title);
+}
+
+pub fn add_title(history: &mut History, id: CheckpointId, title: Title) {
     let is_outdated = |earlier: &Title| matches!((earlier, &title), (Title::Logged { .. }, Title::Logged { .. }));
     if !history[id].titles.contains(&title) {
         let mut titles: Vec<_> = history[id].titles.iter().filter(|earlier| !is_outdated(earlier)).cloned().collect();
@@ -317,12 +289,15 @@ pub fn is_beaten(history: &History, former: &CheckpointRecord, rival: &Checkpoin
         (Some(theirs), Some(ours)) => theirs < ours || rival.content.is_some() && rival.content == former.content,
         _ => false,
     };
+    let is_lost_on = |protocol: Protocol, counts: fn(&&Loss) -> bool| {
+        history.set_keys().any(|key| {
+            let loss = |id| history.loss(key, id).filter(|loss| loss.protocol == protocol).filter(counts);
+            is_better(loss(rival.id).map(|loss| loss.figures.loss), loss(former.id).map(|loss| loss.figures.loss))
+        })
+    };
     let is_lost = |title: &Title| match title {
-        Title::Scored { protocol } => history.set_keys().any(|key| {
-            let loss =
-                |id| history.loss(key, id).filter(|loss| loss.protocol == *protocol).map(|loss| loss.figures.loss);
-            is_better(loss(rival.id), loss(former.id))
-        }),
+        Title::Scored { protocol } => is_lost_on(*protocol, |loss| loss.part.is_none()),
+        Title::Leading { protocol } => is_lost_on(*protocol, |_| true),
         Title::Logged { loss } => {
             !rival.superseded && is_better(history.logged_up_to(rival.step).validation(), Some(*loss))
         }

@@ -199,6 +199,8 @@ pub fn plan(run: &mut Run, folder: Option<&Folder>, trainers_need: &dyn Fn(u64) 
         now: now.steady,
         best: run.judging.best,
         keepable: run.keeping.keepable,
+        doubts: &run.judging.doubts,
+        best_by_log: run.judging.stand_in.as_ref().and_then(|stand_in| stand_in.unscored_best),
         is_judged: run.judging.is_fresh() && folder.has_been_placed(),
         is_scoring: run.first_open().is_some(),
         is_urgent: run.alerting.awaits_copy,
@@ -220,11 +222,12 @@ pub fn plan(run: &mut Run, folder: Option<&Folder>, trainers_need: &dyn Fn(u64) 
         situation.next_chore()
     };
     let best_copy = situation.best_copy();
+    let is_coming = best_copy == BestCopy::Coming || situation.secure_best_by_log().is_some();
     let mut notes = situation.notes();
     notes.extend(run.keeping.failure.clone());
     notes.extend(note_on_place(run));
     run.keeping.lacks_room = matches!(best_copy, BestCopy::NoRoom(_));
-    run.keeping.best_is_coming = best_copy == BestCopy::Coming && run.keeping.failure.is_none() && !run.keeping.stuck;
+    run.keeping.best_is_coming = is_coming && run.keeping.failure.is_none() && !run.keeping.stuck;
     run.keeping.planned = chore.or((run.keeping.next_stock <= now.steady).then_some(Chore::TakeStock));
     // A run that has been renamed takes its folder along before anyone is told where its best is.
     run.keeping.best_is_coming |= run.keeping.wanted != run.keeping.asked && !run.keeping.stuck;
@@ -387,7 +390,7 @@ pub fn record_copies(history: &mut History, sources: &Sources) {
         let checkpoint = made_for(history, copy);
         let role = match checkpoint {
             _ if copy.is_best() => CopyRole::Best,
-            Some(checkpoint) if checkpoint.titles.is_empty() || copy.is_linked() => CopyRole::Held,
+            Some(checkpoint) if !checkpoint.has_full_title() || copy.is_linked() => CopyRole::Held,
             _ => CopyRole::FormerBest,
         };
         copies.push(CopyRecord {

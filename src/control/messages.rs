@@ -11,7 +11,8 @@ use crate::fault::Fault;
 use crate::history::{Change, Leftover, Notice, SetKey, Stored};
 use crate::job::{Event, Job};
 use crate::record::{
-    CheckpointId, Continuation, Fingerprint, Logged, RunId, Sample, SampleKey, Stamp, TrainerSettings, Unit,
+    CheckpointId, Continuation, Fingerprint, Logged, RunId, Sample, SampleKey, Sliced, Stage, Stamp, TrainerSettings,
+    Unit,
 };
 
 /// Seconds by two clocks.
@@ -116,7 +117,9 @@ pub trait Records {
     fn sample(&self, run: RunId, key: SampleKey) -> Result<Option<Sample>>;
     /// Each with the protocol of its prompt.
     fn generations(&self, checkpoint: CheckpointId) -> Result<Vec<(String, Continuation)>>;
-    fn units(&self, checkpoint: CheckpointId, set: &SetKey) -> Result<Vec<Unit>>;
+    /// Those of a stage that it has reached.
+    fn units(&self, checkpoint: CheckpointId, set: &SetKey, stage: Stage) -> Result<Vec<Unit>>;
+    fn slices(&self, checkpoint: CheckpointId, set: &SetKey) -> Result<Option<Sliced>>;
     /// Stores all of them or none.
     fn commit(&self, changes: &[(RunId, Vec<Change>)]) -> Result<()>;
 }

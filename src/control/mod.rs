@@ -6,14 +6,20 @@
 
 mod activity;
 mod alerts;
+mod assignment;
 mod attempt;
 mod backlog;
 mod copies;
+mod deepening;
+mod differences;
 mod folder;
+mod holding;
 mod judging;
 mod keeping;
 mod kinship;
+mod losses;
 mod messages;
+mod meter;
 mod naming;
 mod orders;
 mod pace;
@@ -25,9 +31,11 @@ mod retries;
 mod run;
 mod snapshot;
 mod sources;
+mod speed;
 mod staffing;
 mod stock;
 mod tenancy;
+mod trainer_verdict;
 mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -67,6 +75,8 @@ pub struct Controller {
     mode: Mode,
     state: PathBuf,
     workers: Workers,
+    /// Whether a worker last found the machine with no core to spare.
+    is_crowded: bool,
     ids: Ids,
     folders: BTreeMap<PathBuf, Folder>,
     runs: BTreeMap<RunId, Run>,
@@ -131,6 +141,7 @@ impl Controller {
             mode,
             state,
             workers,
+            is_crowded: false,
             ids: Ids { last_run, last_checkpoint, last_attempt: AttemptId(0) },
             folders: BTreeMap::new(),
             runs: BTreeMap::new(),
@@ -384,7 +395,7 @@ impl Controller {
         }
         for run in self.runs.values_mut() {
             let mut folder = self.folders.get_mut(run.folder()).filter(|folder| folder.sight != Sight::Resting);
-            run.review(folder.as_deref_mut(), records, now.steady);
+            run.review(folder.as_deref_mut(), self.mode, records, now.steady);
             let folder = folder.as_deref();
             let trainers_need = |device| trainers.get(&device).copied().unwrap_or(0);
             keeping::plan(run, folder, &trainers_need, self.mode, now);
@@ -395,8 +406,11 @@ impl Controller {
                     keeping::plan(run, Some(folder), &trainers_need, self.mode, now);
                 }
             }
-            let is_stalled = self.attempts.values().any(|attempt| attempt.run == run.id() && attempt.is_stalled);
-            residence::describe(run, folder, is_stalled);
+            let id = run.id();
+            let attempts = || self.attempts.values().filter(|attempt| attempt.run == id);
+            residence::describe(run, folder, attempts().any(|attempt| attempt.is_stalled));
+            let underway = attempts().filter_map(|attempt| attempt.underway(&run.history, now)).collect();
+            residence::describe_work(run, underway, now.steady);
         }
     }
 

@@ -56,6 +56,12 @@ impl Pace {
         (gaps.len() > 1).then(|| gaps[(gaps.len() - 1) / 2])
     }
 
+    /// The seconds from one save to the next, by as few as two saves, unless the trainer has gone quiet.
+    pub fn gap_while_saving(&self, now: f64) -> Option<f64> {
+        let gap = self.usual_gap().or(self.gaps.back().copied())?;
+        self.silence(now).is_some_and(|silence| silence <= 3.0 * gap).then_some(gap)
+    }
+
     /// None if no save has been seen to happen.
     pub fn silence(&self, now: f64) -> Option<f64> {
         self.last_save.map(|last| now - last)

@@ -4,11 +4,14 @@ use super::folder::{Folder, Sight};
 use super::keeping::{self, LONG_SILENCE};
 use super::run::Run;
 use super::{Controller, Effect, Look, Mode, Now, Preparation};
-use crate::history::CheckpointKind;
+use crate::history::{CheckpointKind, Underway};
 use crate::record::RunId;
 
 /// Seconds for which the folder of a run that has ended must be still before the run leaves memory.
 const STILLNESS: f64 = 10.0;
+
+/// Seconds between writes of how far a worker has got.
+const PROGRESS_INTERVAL: f64 = 3.0;
 
 impl Controller {
     /// Whether anything is under way for it or left to do, that is not waiting for something stuck.
@@ -26,6 +29,7 @@ impl Controller {
             && !is_preparing
             && !run.history.run.forgetting
             && run.working.busy.is_empty()
+            && run.history.run.conditions.underway.is_empty()
             && !run.alerting.is_active(&run.history, self.mode)
     }
 
@@ -126,6 +130,17 @@ pub fn describe(run: &mut Run, folder: Option<&Folder>, is_stalled: bool) {
             tracing::error!("{}: {fault}", record.name);
         }
         record.conditions.problem = problem.cloned();
+    }
+}
+
+/// Other work is put on record at once, and the progress of the same work now and then.
+pub fn describe_work(run: &mut Run, underway: Vec<Underway>, now: f64) {
+    let recorded = &mut run.history.run.conditions.underway;
+    let outline = |all: &[Underway]| -> Vec<_> {
+        all.iter().map(|one| (one.step, one.doing.clone(), one.due_at.is_some(), one.slow.clone())).collect()
+    };
+    if outline(recorded) != outline(&underway) || now - run.working.described_at >= PROGRESS_INTERVAL {
+        (*recorded, run.working.described_at) = (underway, now);
     }
 }
 

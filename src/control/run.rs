@@ -12,11 +12,12 @@ use super::kinship::{self, Continuity, Kinship};
 use super::pace::Pace;
 use super::retries::Retries;
 use super::sources::Sources;
+use super::speed::Speed;
 use super::work::Working;
-use super::{Orders, Records, Sighting};
+use super::{Mode, Orders, Records, Sighting};
 use crate::config::Hook;
 use crate::history::{CheckpointKind, CheckpointState, History, SetRecord, TaskKey};
-use crate::record::{CheckpointId, Facts, RunId, Start};
+use crate::record::{CheckpointId, Facts, RunId, Stage, Start};
 
 pub struct Run {
     pub history: History,
@@ -32,6 +33,7 @@ pub struct Run {
     pub working: Working,
     pub judging: Judging,
     pub pace: Pace,
+    pub speed: Speed,
     pub keeping: Keeping,
     pub alerting: Alerting,
     /// Checkpoints that a resume took off the curve before they were scored, and that are not counted yet.
@@ -61,6 +63,7 @@ impl Run {
             working: Working::default(),
             judging: Judging::default(),
             pace: Pace::default(),
+            speed: Speed::default(),
             keeping: Keeping::new(now),
             alerting: Alerting::default(),
             never_scored: 0,
@@ -126,7 +129,7 @@ impl Run {
     }
 
     /// Brings the backlog, the verdict and the best up to date with whatever has changed.
-    pub fn review(&mut self, mut folder: Option<&mut Folder>, records: &dyn Records, now: f64) {
+    pub fn review(&mut self, mut folder: Option<&mut Folder>, mode: Mode, records: &dyn Records, now: f64) {
         self.follow(folder.as_ref().map(|folder| &folder.orders));
         let knows_its_sources =
             folder.as_ref().is_some_and(|folder| folder.has_been_placed()) && self.sources.stock.is_some();
@@ -144,7 +147,7 @@ impl Run {
         }
         for id in touched {
             self.update_path(id);
-            self.update_need(id);
+            self.update_need(id, mode);
             if let Some(folder) = folder.as_mut().filter(|_| knows_its_sources) {
                 self.update_missed(id, folder);
             }
@@ -173,6 +176,7 @@ impl Run {
         if !is_same {
             self.orders = orders.cloned();
             self.retries.clear();
+            self.working.drafts.clear();
         }
         self.facts_followed = Some(self.history.run.facts.clone());
         self.can_score = false;
@@ -217,15 +221,20 @@ impl Run {
         }
     }
 
-    fn update_need(&mut self, id: CheckpointId) {
+    fn update_need(&mut self, id: CheckpointId, mode: Mode) {
         let (history, wanted) = (&self.history, self.orders.as_ref().and_then(|orders| orders.prepared()));
         let checkpoint = history.get(id);
         let need = checkpoint.zip(wanted).filter(|_| self.can_score).and_then(|(checkpoint, wanted)| {
-            let need = backlog::need(history, &self.sources, wanted, checkpoint)?;
-            let is_wanted = !history.run.displaced || matches!(need, Need::Loss | Need::FormerLoss | Need::Check);
-            is_wanted.then_some((need, checkpoint.step))
+            let need = backlog::need(history, &self.sources, wanted, checkpoint, mode)?;
+            let is_wanted = !history.run.displaced || !matches!(need, Need::Sheet | Need::Tasks);
+            // A sheet that is no longer wanted would hide the need that comes after it.
+            let is_part_scored = history.stage(id) < Some(Stage::WHOLE);
+            Some((if is_wanted { need } else { is_part_scored.then_some(Need::Deeper)? }, checkpoint.step))
         });
         self.backlog.set(id, need);
+        if need.is_none() {
+            self.working.forget(id);
+        }
         if self.retries.get(id).is_some() {
             let source = checkpoint.and_then(|checkpoint| self.sources.source(history, checkpoint));
             self.retries.keep_if_unchanged(id, source.map(|source| source.stamp));

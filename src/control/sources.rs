@@ -37,6 +37,13 @@ pub struct Source {
     pub copied_from: Option<Stamp>,
 }
 
+impl Source {
+    /// That of the trainer's files.
+    pub fn original_stamp(&self) -> Stamp {
+        self.copied_from.unwrap_or(self.stamp)
+    }
+}
+
 impl Sources {
     pub fn add_original(&mut self, checkpoint: CheckpointId, original: Original) {
         self.originals.entry(checkpoint).or_default().push(original);
@@ -104,6 +111,10 @@ impl Sources {
         if let Some(original) = self.original(checkpoint.id) {
             return Some(Source { path: original.path.clone(), stamp: original.stamp, copied_from: None });
         }
+        self.copy_as_source(checkpoint)
+    }
+
+    pub fn copy_as_source(&self, checkpoint: &CheckpointRecord) -> Option<Source> {
         let copy = self.copy_of(checkpoint).filter(|copy| copy.soundness == Soundness::Intact)?;
         Some(Source { path: copy.model.clone(), stamp: copy.stamp, copied_from: Some(copy.source_stamp) })
     }

@@ -1,17 +1,14 @@
-//! Which checkpoint a worker is given next, and the job for it.
+//! Which checkpoint a worker is given next.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
-
-use super::backlog::{self, Need};
+use super::attempt::Pursuit;
+use super::backlog::Need;
 use super::run::Run;
-use super::sources::Source;
-use super::{Records, alerts};
-use crate::config::{DeviceChoice, Precision, Split};
-use crate::history::{CheckpointKind, CheckpointState, SetRecord};
-use crate::job::{Begun, Job, ModelPart, ModelSource, Purpose, Work};
-use crate::record::{AnyPath, CheckpointId, Continuation, SampleKey, TRAIN};
+use super::{alerts, deepening};
+use crate::history::CheckpointState;
+use crate::job::{Begun, Drafts};
+use crate::record::{CheckpointId, Fingerprint, SampleKey, Stage, Stamp};
 
 /// What workers are doing for one run, and have left half done.
 #[derive(Default)]
@@ -19,6 +16,15 @@ pub struct Working {
     pub busy: BTreeSet<CheckpointId>,
     /// The checkpoints whose tasks have been started and not finished, with what is done of the task at hand.
     pub begun: BTreeMap<CheckpointId, Option<Begun>>,
+    pub drafts: BTreeMap<CheckpointId, Drafts>,
+    /// The checkpoints that have work left and have been read through for their hash.
+    pub hashed: BTreeMap<CheckpointId, Hashed>,
+    /// Those whose files went while their first stage was being read from them.
+    pub interrupted: BTreeSet<CheckpointId>,
+    /// Whether the last work in spare time had to give way before it came to anything.
+    pub was_fruitless: bool,
+    /// When what is under way was last put on record.
+    pub described_at: f64,
     /// A digest of each sample that was frozen since the run was loaded.
     pub frozen: BTreeMap<SampleKey, String>,
     /// When a worker was last started for it, so that runs take turns.
@@ -29,7 +35,19 @@ pub struct Working {
     pub results: Vec<(u64, String)>,
 }
 
+pub struct Hashed {
+    pub stamp: Stamp,
+    pub fingerprint: Fingerprint,
+}
+
 impl Working {
+    /// For a checkpoint that has nothing left to do.
+    pub fn forget(&mut self, id: CheckpointId) {
+        self.drafts.remove(&id);
+        self.hashed.remove(&id);
+        self.interrupted.remove(&id);
+    }
+
     pub fn is_using(&self, id: CheckpointId) -> bool {
         self.busy.contains(&id) || self.begun.contains_key(&id)
     }
@@ -41,8 +59,15 @@ pub enum Urgency {
     /// The run's verdict or its best hangs on it.
     Decisive,
     Loss,
-    Sheet,
+    /// More of the sample, for an alert that is about to act.
+    Confirm,
+    /// The sheet of the newest checkpoint or of the best.
+    Reading,
+    /// More of the sample, to tell which is the best.
+    Tie,
     Check,
+    /// Every other sheet, and the rest of every sample.
+    Rest,
     Tasks,
 }
 
@@ -60,7 +85,11 @@ pub fn next(run: &Run, may_try: &dyn Fn(CheckpointId) -> bool) -> Option<(Urgenc
     };
     let awaited = alerts::awaited_through(run);
     let unchecked = [run.keeping.keepable, run.judging.latest.filter(|_| awaited.is_some())];
-    if let Some(id) = kept.into_iter().chain(unchecked.into_iter().flatten().filter(is_touched)).find(can_start) {
+    // Its copy cannot be taken away, and a newer checkpoint's files might go in the same way.
+    let interrupted = run.working.interrupted.iter().copied().filter(|&id| backlog.lacks_loss(id));
+    if let Some(id) =
+        kept.into_iter().chain(interrupted).chain(unchecked.into_iter().flatten().filter(is_touched)).find(can_start)
+    {
         return Some(decisive(id));
     }
 
@@ -97,76 +126,58 @@ pub fn next(run: &Run, may_try: &dyn Fn(CheckpointId) -> bool) -> Option<(Urgenc
     let newest = history.on_curve().next_back().map(|newest| newest.id);
     let with_need =
         |need| newest.filter(|&id| backlog.need(id) == Some(need)).into_iter().chain(backlog.spread_out(need));
-    let sheet = with_need(Need::Sheet).map(|id| (Urgency::Sheet, id));
     let check = with_need(Need::Check).map(|id| (Urgency::Check, id));
+    // Every part-scored loss is shown by way of a deeper best.
+    let rest = run.judging.best.filter(|&id| can_deepen(run, id)).into_iter().chain(backlog.spread_out(Need::Sheet));
+    let rest = rest.chain(backlog.spread_out(Need::Deeper)).map(|id| (Urgency::Rest, id));
     let tasks = begun.chain(with_need(Need::Tasks)).map(|id| (Urgency::Tasks, id));
-    sheet.chain(check).chain(tasks).find(|(_, id)| can_start(id))
+    pressing(run).into_iter().chain(check).chain(rest).chain(tasks).find(|(_, id)| can_start(id))
 }
 
-/// A job, with what its results are to be added to.
-pub struct Assignment {
-    pub job: Job,
-    pub source: Source,
-    pub sets: Vec<SetRecord>,
-    pub sheet_key: Option<String>,
-    /// The generations that are already recorded, by the protocol of their prompt.
-    pub written: Vec<(String, Continuation)>,
+/// The work in spare time that comes before the rest, most urgent first.
+pub fn pressing(run: &Run) -> Vec<(Urgency, CheckpointId)> {
+    let (history, judging) = (&run.history, &run.judging);
+    let mut all = Vec::new();
+    all.extend(judging.doubts.alert.iter().flat_map(|&id| against_the_best(run, id)).map(|id| (Urgency::Confirm, id)));
+    if run.alerting.awaits_depth() {
+        all.extend(worth_waiting_for(run).into_iter().map(|id| (Urgency::Confirm, id)));
+    }
+
+    // A sheet that was begun goes on, or a run that saves often would never finish any.
+    let newest = history.on_curve().rfind(|one| one.state == CheckpointState::Evaluated).map(|newest| newest.id);
+    let to_read = run.working.drafts.keys().copied().chain(newest).chain(judging.best);
+    all.extend(to_read.filter(|&id| run.backlog.need(id) == Some(Need::Sheet)).map(|id| (Urgency::Reading, id)));
+
+    all.extend(judging.doubts.ties.iter().flat_map(|&id| against_the_best(run, id)).map(|id| (Urgency::Tie, id)));
+    all
 }
 
-/// `slot` and `sharing` are as in [`Purpose::Watch`].
-pub fn assign(
-    run: &Run,
-    id: CheckpointId,
-    urgency: Urgency,
-    records: &dyn Records,
-    slot: usize,
-    sharing: usize,
-) -> Result<Assignment> {
-    let (history, checkpoint) = (&run.history, &run.history[id]);
-    let orders = run.orders.as_ref().context("the run is not watched")?;
-    let wanted = orders.prepared().context("the run's settings are not ready")?;
-    let source = run.sources.source(history, checkpoint).context("the checkpoint is gone")?;
-    let mut settings = orders.config.settings.clone();
-    if run.retries.get(id).is_some_and(|retry| retry.on_cpu) {
-        settings.device = DeviceChoice::Cpu;
+/// The checkpoints whose deepening may change what a hook would say. Where there is time, that is any of its figures.
+pub fn worth_waiting_for(run: &Run) -> Vec<CheckpointId> {
+    let judging = &run.judging;
+    let mut all: Vec<_> = judging.doubts.ties.iter().flat_map(|&id| against_the_best(run, id)).collect();
+    if run.speed.keeps_up(run.pace.usual_gap()) {
+        all.extend([judging.latest, judging.best].into_iter().flatten().filter(|&id| can_deepen(run, id)));
     }
-    // A run keeps one precision where it can, and f32 can always be kept.
-    if history.curves().iter().any(|curve| curve.has_f32()) {
-        settings.precision = Precision::F32;
-    }
+    all
+}
 
-    let splits = wanted.sets.splits(&history.run.facts);
-    let is_missing = |split: &&Split| history.loss(&SetRecord::from(*split).key, id).is_none();
-    let (mut work, mut sets, mut written) = (Vec::new(), Vec::new(), Vec::new());
-    for split in splits.iter().filter(is_missing) {
-        work.push(Work::Loss { split: split.clone(), sample: records.sample(run.id(), split.sample_key)? });
-        sets.push(SetRecord::from(split));
-    }
-    let shows_generations = !checkpoint.superseded && !history.run.displaced;
-    if let Some(mut sheet) =
-        wanted.sheet.clone().filter(|_| shows_generations && checkpoint.sheet_key != wanted.sheet_key)
-    {
-        written = records.generations(id)?;
-        sheet.done = written.iter().map(|(protocol, _)| protocol.clone()).collect();
-        work.push(Work::Sheet(sheet));
-    }
-    if urgency == Urgency::Tasks {
-        let begun = run.working.begun.get(&id).cloned().flatten();
-        let missing = backlog::missing_tasks(history, wanted, checkpoint);
-        work.extend(missing.map(|order| Work::Task { order: order.clone().into(), begun: begun.clone() }));
-    }
+fn against_the_best(run: &Run, id: CheckpointId) -> Vec<CheckpointId> {
+    let pair = run.judging.best.map(|best| [id, best]);
+    pair.map_or(Vec::new(), |pair| deepening::to_tell_apart(&run.history, pair, &|id| can_deepen(run, id)))
+}
 
-    let origin = if source.copied_from.is_some() { history.run.folder.0.clone() } else { source.path.clone() };
-    let model = ModelSource {
-        path: AnyPath(source.path.clone()),
-        origin: AnyPath(origin),
-        stamp: source.stamp,
-        part: if checkpoint.kind == CheckpointKind::Base { ModelPart::Base } else { ModelPart::Whole },
-        chat_tuned: history.run.facts.chat_tuned,
-    };
-    // Weights that were hashed but never loaded are not yet known to be a model.
-    let content = checkpoint.content.filter(|_| checkpoint.state == CheckpointState::Evaluated);
-    let train = splits.into_iter().find(|split| split.name == TRAIN);
-    let job = Job::new(model, Purpose::Watch { content, slot, sharing }, settings, train, work);
-    Ok(Assignment { job, source, sets, sheet_key: wanted.sheet_key.clone(), written })
+fn can_deepen(run: &Run, id: CheckpointId) -> bool {
+    run.backlog.need(id).is_some()
+        && !run.retries.is_hopeless(id)
+        && run.history.stage(id).is_some_and(|stage| stage < Stage::WHOLE)
+}
+
+/// How urgent a worker's present pursuit is by now, and the most urgent thing that its checkpoint needs.
+pub fn urgencies(run: &Run, id: CheckpointId, pursuit: Pursuit) -> [Urgency; 2] {
+    let needs: Vec<_> =
+        pressing(run).into_iter().filter(|&(_, other)| other == id).map(|(urgency, _)| urgency).collect();
+    let own = needs.iter().copied().find(|&urgency| (urgency == Urgency::Reading) == (pursuit == Pursuit::Sheet));
+    let own = if pursuit == Pursuit::Tasks { Urgency::Tasks } else { own.unwrap_or(Urgency::Rest) };
+    [own, needs.first().map_or(own, |&most| most.min(own))]
 }

@@ -38,6 +38,7 @@ impl Facts {
             ("val_loss", json!(notice.val_loss)),
             ("best_step", json!(notice.best_step)),
             ("best_loss", json!(notice.best_loss)),
+            ("share", json!(notice.share)),
             ("best_path", json!(notice.best_step.and_then(path_of))),
             ("kept_step", json!(kept)),
             ("kept_path", json!(kept.and_then(path_of))),

@@ -64,12 +64,19 @@ impl Worker {
         }
         // When the daemon dies, a stopped worker must wake to see its input close, and a launcher must leave its queue.
         let last_signal = if launcher.is_empty() { libc::SIGCONT } else { libc::SIGTERM };
-        // SAFETY: prctl is safe to call between fork and exec.
-        unsafe { command.pre_exec(move || Ok(_ = libc::prctl(libc::PR_SET_PDEATHSIG, last_signal))) };
+        // Either way it leads a group. A session of its own can be given a priority of its own.
+        let is_launched = !launcher.is_empty();
+        // SAFETY: these calls are safe between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                libc::prctl(libc::PR_SET_PDEATHSIG, last_signal);
+                let failed = if is_launched { libc::setpgid(0, 0) } else { libc::setsid() } < 0;
+                if failed { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+            })
+        };
         command
             .arg(WORKER_COMMAND)
             .env_remove("NOTIFY_SOCKET")
-            .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -128,7 +135,7 @@ impl Worker {
             }
             report(Report::Ended(fault));
         });
-        Ok(Self { group, launched: !launcher.is_empty(), _input: keep_open, exited })
+        Ok(Self { group, launched: is_launched, _input: keep_open, exited })
     }
 
     /// Asks it to stop, without waiting. A launcher then cancels its job.

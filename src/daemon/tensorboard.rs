@@ -76,7 +76,7 @@ impl EventFile {
 
 fn scalars(checkpoint: &Checkpoint) -> Vec<u8> {
     let losses = checkpoint.splits.0.iter().flat_map(|(split, figures)| {
-        [("loss", figures.loss), ("perplexity", figures.perplexity), ("bpb", figures.bpb)]
+        [("loss", figures.loss), ("perplexity", figures.perplexity), ("bpb", figures.bpb), ("share", figures.share)]
             .map(|(name, value)| (format!("{name}/{split}"), value))
     });
     let health = checkpoint.sheet.unwrap_or_default();

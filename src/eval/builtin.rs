@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use rayon::prelude::*;
 
@@ -12,10 +12,19 @@ use crate::model::{self, Cache, Model, Pass, Prediction};
 use crate::record::Decoding;
 use crate::text::windows::Window;
 
+/// Tokens times parameters that two cores get through in a few tenths of a second. In a tiny model, all that is not
+/// multiplying costs as much as so many more parameters would.
+const QUICK_WORK: f64 = 1e10;
+const OTHER_WORK: usize = 200_000;
+
 pub struct Builtin(pub Model);
 
+pub fn is_quick(parameters: usize, tokens: usize) -> bool {
+    tokens as f64 * ((parameters + OTHER_WORK) as f64) < QUICK_WORK
+}
+
 /// Splits items, in order, into runs whose sizes add up to at most `limit`. An item over it stands alone.
-fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<usize>> {
+pub fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<usize>> {
     let (mut runs, mut total) = (Vec::<Range<usize>>::new(), 0);
     for (index, size) in sizes.enumerate() {
         total += size;
@@ -32,7 +41,7 @@ fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<us
 
 pub fn predict(model: &Model, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
     let mut predictions = vec![Vec::new(); windows.len()];
-    let packs = packing::pack(windows, model);
+    let packs = packing::pack(windows, model.plan, model.spec.cache_limit());
     let (mut done, total) = (0, (packs.len() * model.spec.layers.len()) as u64);
     let mut tick = || {
         done += 1;
@@ -53,8 +62,25 @@ impl Predictor for Builtin {
         predict(&self.0, windows, detail, progress)
     }
 
-    fn losses_in_bf16(&mut self, windows: &[Window], progress: Progress) -> Result<Option<Vec<Vec<Prediction>>>> {
-        precision::in_bf16(&self.0, windows, progress)
+    fn losses(&mut self, windows: &[Window], in_bf16: bool, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
+        let mut score = || predict(&self.0, windows, Detail::Loss, progress);
+        if in_bf16 { self.0.engine.in_bf16(score) } else { score() }
+    }
+
+    fn gains_by_bf16(&self, tokens: usize) -> bool {
+        precision::suits_bf16(&self.0.spec, &self.0.engine) && tokens >= precision::LEAST_TOKENS
+    }
+
+    fn passes_bf16_trial(&mut self, windows: &[Window]) -> Result<bool> {
+        precision::passes_trial(&self.0, windows)
+    }
+
+    fn tokens_a_read(&self) -> Option<usize> {
+        self.0.plan.tokens_a_read()
+    }
+
+    fn is_quick(&self, tokens: usize) -> bool {
+        is_quick(self.0.spec.parameters(), tokens)
     }
 
     fn generate(
@@ -73,16 +99,18 @@ impl Predictor for Builtin {
         for (number, group) in groups.into_iter().enumerate() {
             let mut cache = Cache::default();
             let mut drafts: Vec<_> = requests[group].iter().enumerate().map(Draft::new).collect();
-            for step in 1..=decoding.max_new_tokens {
-                let mut going: Vec<_> = drafts.iter_mut().filter(|draft| draft.going).collect();
-                self.step(&mut going, &mut cache, decoding.temperature, tokens)?;
+            let begun = drafts.iter().filter(|draft| draft.going).map(|draft| draft.written().len()).min();
+            for step in 1 + begun.unwrap_or(decoding.max_new_tokens)..=decoding.max_new_tokens {
+                let is_due = |draft: &&mut Draft| draft.going && draft.written().len() < step;
+                self.step(
+                    &mut drafts.iter_mut().filter(is_due).collect::<Vec<_>>(),
+                    &mut cache,
+                    decoding.temperature,
+                    tokens,
+                )?;
                 progress((number * decoding.max_new_tokens + step) as u64, total);
             }
-            written.extend(
-                drafts
-                    .into_iter()
-                    .map(|draft| draft.finite.then(|| draft.tokens[draft.request.input.len()..].to_vec())),
-            );
+            written.extend(drafts.into_iter().map(|draft| draft.finite.then(|| draft.written().to_vec())));
         }
         Ok(written)
     }
@@ -102,15 +130,23 @@ struct Draft<'a> {
 
 impl<'a> Draft<'a> {
     fn new((slot, request): (usize, &'a Request)) -> Self {
+        let written = request.written();
+        // Each token takes one draw.
+        let mut random = Pcg64::seed_from_u64(request.seed);
+        written.iter().for_each(|_| _ = random.random::<f64>());
         Self {
             request,
             slot,
-            tokens: request.input.clone(),
+            tokens: [&request.input[..], &written].concat(),
             cached: 0,
-            random: Pcg64::seed_from_u64(request.seed),
-            going: true,
+            random,
+            going: written.last().is_none_or(|last| !request.stops.contains(last)),
             finite: true,
         }
+    }
+
+    fn written(&self) -> &[u32] {
+        &self.tokens[self.request.input.len()..]
     }
 }
 
@@ -136,9 +172,10 @@ impl Builtin {
                 draft.cached = draft.tokens.len();
                 draft.tokens.extend(next);
                 draft.finite = next.is_some();
-                let Request { input, stops, enough, .. } = draft.request;
+                draft.request.written().extend(next);
+                let Request { stops, enough, .. } = draft.request;
                 draft.going = next.is_some_and(|token| !stops.contains(&token))
-                    && enough.as_ref().is_none_or(|enough| !enough(&draft.tokens[input.len()..]));
+                    && enough.as_ref().is_none_or(|enough| !enough(draft.written()));
             });
         }
         Ok(())

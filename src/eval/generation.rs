@@ -1,14 +1,18 @@
 //! Running a prompt sheet, and marking what each continuation shows.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Limits, Predictor, Progress, Request};
 use crate::fault::{fault, refuse};
-use crate::job::{Job, Sheet};
+use crate::job::{Drafts, Job, Sheet};
 use crate::record::{AnyPath, Continuation, Decoding, Document, Prompt};
 use crate::text::corpus::Corpus;
 use crate::text::{Tokenizer, sheet, spans};
+
+const DRAFT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A sheet, ready for the model.
 pub struct Prepared {
@@ -28,6 +32,7 @@ impl Prepared {
             if !sheet.done.contains(&decoding.protocol(&prompt)) {
                 match request(&prompt, tokenizer, decoding, limits) {
                     Ok(request) => {
+                        request.written().extend(sheet.drafts.get(&decoding.protocol(&prompt)).into_iter().flatten());
                         prepared.requests.push(request);
                         prepared.entry_of.push(prepared.entries.len());
                     }
@@ -39,6 +44,7 @@ impl Prepared {
         prepared
     }
 
+    /// `save` is given the drafts now and then, for another worker to go on from if this one is stopped.
     pub fn run(
         mut self,
         model: &mut dyn Predictor,
@@ -46,8 +52,17 @@ impl Prepared {
         decoding: Decoding,
         train: Option<&Corpus>,
         progress: Progress,
+        save: &dyn Fn(Drafts),
     ) -> Result<Vec<(Prompt, Option<Continuation>)>> {
-        let written = model.generate(&self.requests, decoding, tokenizer.size(), progress)?;
+        let mut saved_at = Instant::now();
+        let written = model.generate(&self.requests, decoding, tokenizer.size(), &mut |done, total| {
+            progress(done, total);
+            if saved_at.elapsed() > DRAFT_INTERVAL {
+                saved_at = Instant::now();
+                let prompts = self.entry_of.iter().map(|&entry| decoding.protocol(&self.entries[entry].0));
+                save(prompts.zip(self.requests.iter().map(|request| request.written().clone())).collect());
+            }
+        })?;
         for ((request, &entry), ids) in self.requests.iter().zip(&self.entry_of).zip(written) {
             let (prompt, slot) = &mut self.entries[entry];
             *slot = Some(ids.map_or_else(
@@ -90,7 +105,7 @@ fn request(prompt: &Prompt, tokenizer: &Tokenizer, decoding: Decoding, limits: L
     }
     limits.admit(&input, tokenizer)?;
     stops.retain(|_| !decoding.ignore_eos);
-    Ok(Request { input, stops, seed: xxh3_64_with_seed(prompt.text.as_bytes(), decoding.seed), enough: None })
+    Ok(Request { seed: xxh3_64_with_seed(prompt.text.as_bytes(), decoding.seed), ..Request::new(input, stops) })
 }
 
 fn describe(

@@ -1,18 +1,23 @@
 //! One job from start to end: read and tokenize all that it needs, load the model, then give each result in turn.
 
+use std::cell::Cell;
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 
+use super::forecast::Forecast;
 use super::loading::{self, Sizes};
 use super::scorer::Scorer;
-use super::worker::{emit, progress};
-use super::{Builtin, Detail, Limits, Predictor, Subject, generation, loss, resources, stall, tasks, texts};
-use crate::config::{DeviceChoice, Precision};
+use super::stages::Scoring;
+use super::worker::{emit, fail, progress};
+use super::{Builtin, Limits, Predictor, Subject, generation, loss, resources, stall, tasks, texts};
+use crate::config::DeviceChoice;
 use crate::family::Spec;
-use crate::fault::refuse;
-use crate::job::{Begun, Event, Job, Purpose, Setup, Weights, Work};
+use crate::fault::{Cause, Fault, refuse};
+use crate::job::{Begun, Content, Estimate, Event, Job, ModelPart, Purpose, Setup, Timing, Weights, Work};
 use crate::layout::Stamped;
-use crate::model::estimate::Workload;
-use crate::record::{AnyPath, BF16, SampleKey, Stamp, TaskResult};
+use crate::model::{Engine, Model, Plan};
+use crate::record::{AnyPath, SampleKey, Stage, Stamp, TaskResult};
 use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
 use crate::weights;
@@ -36,16 +41,26 @@ pub fn unchanged(job: &Job) -> Result<()> {
     Ok(())
 }
 
+/// An adapter only leads to its base, and may be deleted once that has been found.
+fn still_readable(job: &Job) -> Result<()> {
+    if job.model.part == ModelPart::Base { Ok(()) } else { unchanged(job) }
+}
+
 pub fn run(job: &Job, threads: usize) -> Result<()> {
-    let settings = &job.settings;
+    let (settings, started) = (&job.settings, Instant::now());
     let subject = Subject::open(&job.model.path, &job.model.origin, settings, job.model.part)?;
     let (path, base) = subject.paths();
-    if let Purpose::Watch { content: recorded, .. } = job.purpose {
+    if let Purpose::Watch { content: known, .. } = job.purpose {
         let tensors = subject.own_tensors()?;
-        let (fingerprint, content) = (weights::fingerprint(&tensors)?, weights::content_hash(&tensors)?);
-        unchanged(job)?;
+        let fingerprint = weights::fingerprint(&tensors)?;
+        let content = match known {
+            Content::Confirmed(content, then) if then == fingerprint => content,
+            _ => weights::content_hash(&tensors)?,
+        };
+        still_readable(job)?;
         emit(Event::Weights(Weights { path: AnyPath(std::path::absolute(path)?), fingerprint, content }));
-        if recorded.is_some_and(|recorded| recorded != content || job.work.is_empty()) {
+        let is_other = matches!(known, Content::Expected(then) | Content::Confirmed(then, _) if then != content);
+        if is_other || known != Content::Unknown && job.work.is_empty() {
             return Ok(());
         }
     }
@@ -61,6 +76,9 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
     let tokenizer = subject.tokenizer(settings)?;
     let told = scorer.as_ref().and_then(|scorer| scorer.context);
     let limits = match &spec {
+        Some(spec) if subject.lacks_tokenizer(settings) => {
+            Limits { positions: spec.max_positions, vocabulary: tokenizer.size() }
+        }
         Some(spec) => Limits { positions: spec.max_positions, vocabulary: spec.vocabulary },
         None => Limits { positions: told.unwrap_or(DEFAULT_CONTEXT), vocabulary: tokenizer.size() },
     };
@@ -97,8 +115,16 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
     };
     let mut model: Box<dyn Predictor> = match (spec, scorer) {
         (Some(spec), _) => {
-            let Some(model) = loading::load(job, spec, &sizes, &mut setup)? else { return Ok(()) };
-            Box::new(Builtin(model))
+            let (mut chosen, plan) = loading::settle(job, &spec, &sizes, &mut setup)?;
+            if job.purpose == Purpose::Check {
+                let preparing = started.elapsed().as_secs_f64();
+                work.forecast(spec, chosen.engine, plan, preparing, subject.is_adapter(settings), &mut setup)?;
+                emit(Event::Ready(setup.into()));
+                return Ok(());
+            }
+            emit(Event::Ready(setup.clone().into()));
+            chosen.watch_for_others(|| fail(Fault::new(Cause::Other, "another process has started to use the GPU")));
+            Box::new(Builtin(Model::load(spec, chosen.engine, plan)?))
         }
         (None, scorer) => {
             [setup.model, setup.device, setup.precision, setup.device_reason] =
@@ -109,8 +135,10 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
             Box::new(scorer)
         }
     };
-    unchanged(job)?;
-    if job.purpose == Purpose::Check { Ok(()) } else { work.run(&mut *model, &setup) }
+    still_readable(job)?;
+    // A model that is held whole no longer depends on its files. One that is streamed does, to the end.
+    let report = |event: Event| if setup.streamed { still_readable(job) } else { Ok(()) }.map(|()| emit(event));
+    if job.purpose == Purpose::Check { Ok(()) } else { work.run(&mut *model, &setup, &report) }
 }
 
 /// So that the daemon can say when a file has been edited since its sample was frozen.
@@ -152,13 +180,16 @@ impl<'a> Prepared<'a> {
         let mut splits = Vec::new();
         for ((split, _), sample) in job.losses().zip(&samples) {
             let prepared = loss::Prepared::new(split, sample, tokenizer, settings, context, subject.base_name())?;
-            limits.admit_windows(&prepared.windows, tokenizer)?;
+            limits.admit_windows(prepared.windows(), tokenizer)?;
             splits.push(prepared);
         }
         let mut ready = Self { job, tokenizer, splits, sheet: None, tasks: Vec::new(), task_fault: None, texts: None };
         for work in &job.work {
             match work {
-                Work::Loss { .. } => {}
+                Work::Loss { split, begun, .. } => {
+                    let prepared = ready.splits.iter_mut().find(|prepared| prepared.name() == split.name);
+                    prepared.zip(begun.as_ref()).into_iter().for_each(|(prepared, begun)| prepared.go_on_from(begun));
+                }
                 Work::Sheet(sheet) => {
                     // Rotary positions go on past the trained length, as they do in transformers.
                     let limits = within(most.unwrap_or(limits.positions.max(DEFAULT_CONTEXT)));
@@ -186,44 +217,88 @@ impl<'a> Prepared<'a> {
         let steps = self.job.settings.decoding.max_new_tokens;
         let requests = self.sheet.iter().flat_map(|sheet| &sheet.requests);
         let generated: Vec<_> = requests.map(|request| request.input.len() + steps).collect();
-        let windows = self.splits.iter().flat_map(|split| &split.windows).map(|window| window.input.len()).collect();
+        let windows = self.splits.iter().flat_map(loss::Prepared::windows).map(|window| window.input.len()).collect();
         let texts = self.texts.iter().map(|texts| (texts.limits.positions, 0));
         let others = self.tasks.iter().map(|task| task.demand).chain(texts).collect();
-        Sizes { work: Workload { windows, prompts: generated.len(), steps }, generated, others }
+        Sizes { windows, generated, others }
     }
 
-    fn run(mut self, model: &mut dyn Predictor, setup: &Setup) -> Result<()> {
+    /// Goes through the job without the model, and notes in `setup` how long it would have taken, and in what precision.
+    fn forecast(
+        self,
+        spec: Spec,
+        engine: Engine,
+        plan: Plan,
+        preparing: f64,
+        is_adapter: bool,
+        setup: &mut Setup,
+    ) -> Result<()> {
+        let seconds = Cell::new(0.0);
+        let mut model = Forecast::new(spec, engine, plan, &seconds)?;
+        let hashing = if is_adapter { 0.0 } else { model.pace.reading };
+        let starting_seconds = preparing + hashing + model.pace.loading - model.pace.reloading;
+        seconds.set(starting_seconds);
+
+        let (first_verdict, before_tasks, precision) = (Cell::new(None), Cell::new(0.0), Cell::new(None));
+        self.run(&mut model, setup, &|event| {
+            if let Event::Losses(losses, _) = &event {
+                first_verdict.update(|earlier| earlier.or(Some(seconds.get())));
+                precision.set(losses.first().map(|scored| scored.precision.clone()));
+            }
+            if !matches!(event, Event::Outcomes(_) | Event::Task(_)) {
+                before_tasks.set(seconds.get());
+            }
+            Ok(())
+        })?;
+        setup.estimate = Some(Estimate {
+            starting_seconds,
+            first_verdict_seconds: first_verdict.get().unwrap_or(starting_seconds),
+            estimated_seconds: seconds.get(),
+            task_seconds: seconds.get() - before_tasks.get(),
+        });
+        if let Some(precision) = precision.take() {
+            setup.precision = precision;
+        }
+        Ok(())
+    }
+
+    fn run(mut self, model: &mut dyn Predictor, setup: &Setup, report: &dyn Fn(Event) -> Result<()>) -> Result<()> {
         let (job, settings, tokenizer) = (self.job, &self.job.settings, self.tokenizer);
-        // A model that is held whole no longer depends on its files. One that is streamed does, to the end.
-        let report = |event: Event| if setup.streamed { unchanged(job) } else { Ok(()) }.map(|()| emit(event));
         let corpus = |path| Corpus::open(path, settings.text_field.as_deref(), tokenizer.size());
 
-        let windows: Vec<_> = self.splits.iter().flat_map(|split| split.windows.iter().cloned()).collect();
-        let mut progress_of_losses = progress("scoring");
-        let quick =
-            (settings.precision == Precision::Auto).then(|| model.losses_in_bf16(&windows, &mut progress_of_losses));
-        let (predictions, precision) = match quick.transpose()?.flatten() {
-            Some(predictions) => (predictions, BF16),
-            None => (model.predict(&windows, Detail::Loss, &mut progress_of_losses)?, setup.precision.as_str()),
+        let report_losses = |scoring: &Scoring, timing: Timing| {
+            let losses = scoring.results();
+            let is_finite = losses.iter().flat_map(|scored| &scored.sliced.nats).all(|nats| nats.is_finite());
+            if setup.adapter.is_some() && !is_finite && settings.device == DeviceChoice::Auto {
+                refuse!(Other, "the loss is not finite, which the CPU must confirm");
+            }
+            report(Event::Losses(losses, timing))
         };
-        let mut predictions = predictions.into_iter();
-        let losses: Vec<_> = self.splits.into_iter().map(|split| split.finish(&mut predictions, precision)).collect();
-        if setup.adapter.is_some()
-            && losses.iter().flat_map(|scored| &scored.units).any(|unit| !unit.nats.is_finite())
-            && settings.device == DeviceChoice::Auto
-        {
-            refuse!(Other, "the loss is not finite, which the CPU must confirm");
+
+        let mut scoring = Scoring::new(self.splits, model, settings.precision, setup);
+        let staging = job.staging.filter(|staging| staging.stops_at_first || !model.is_quick(scoring.tokens()));
+        let first = staging.map_or(Stage::WHOLE, |staging| staging.first);
+        let timing = scoring.reach(first, model, &mut progress("scoring"))?;
+        report_losses(&scoring, timing)?;
+        if job.staging.is_some_and(|staging| staging.stops_at_first) {
+            return Ok(());
         }
-        report(Event::Losses(losses))?;
 
         if let Some(sheet) = self.sheet {
             let train = job.train.as_ref().and_then(|train| corpus(&train.path).ok());
+            let save = |drafts| _ = report(Event::Drafts(drafts));
             let written =
-                sheet.run(model, tokenizer, settings.decoding, train.as_ref(), &mut progress("generating"))?;
+                sheet.run(model, tokenizer, settings.decoding, train.as_ref(), &mut progress("generating"), &save)?;
             report(Event::Generations(written))?;
         }
+        let mut progress_of_deepening = progress("deepening");
+        while !scoring.is_whole() {
+            let seconds = staging.and_then(|staging| staging.step_seconds);
+            let timing = scoring.step(seconds, model, &mut progress_of_deepening)?;
+            report_losses(&scoring, timing)?;
+        }
         for ReadyTask { task, begun, .. } in self.tasks {
-            match task.run(model, begun, &report, &mut progress(&task.order.name)) {
+            match task.run(model, begun, report, &mut progress(&task.order.name)) {
                 Ok(result) => {
                     let settings = format!("{}, {}", result.settings, setup.precision);
                     report(Event::Task(TaskResult { settings, ..result }.into()))?;

@@ -1,29 +1,28 @@
-//! Choosing the device and the memory plan for a job, and loading the model.
+//! Choosing the device and the memory plan for a job.
 
 use anyhow::{Context, Result};
 
-use super::worker::{emit, fail};
+use super::worker::emit;
 use super::{resources, stall};
 use crate::config::DeviceChoice;
 use crate::family::Spec;
-use crate::fault::{Cause, Fault};
 use crate::job::{Event, Job, Purpose, Setup};
-use crate::model::estimate::{self, Workload};
-use crate::model::{Demand, Model, Plan, device};
+use crate::model::device::{self, Chosen};
+use crate::model::{Demand, Plan};
 
 /// The size of what the model will be given.
 pub struct Sizes {
-    /// The losses and the sheet.
-    pub work: Workload,
+    /// The length of each window of the losses.
+    pub windows: Vec<usize>,
     /// The length of each prompt with its continuation.
     pub generated: Vec<usize>,
     /// For other work: the longest sequence, and the tokens that generation holds at once.
     pub others: Vec<(usize, usize)>,
 }
 
-/// Picks the device and the memory plan, reports them, and loads the model unless this is only a check.
-pub fn load(job: &Job, spec: Spec, sizes: &Sizes, setup: &mut Setup) -> Result<Option<Model>> {
-    let Sizes { work, generated, others } = sizes;
+/// Also writes what was chosen into `setup`.
+pub fn settle(job: &Job, spec: &Spec, sizes: &Sizes, setup: &mut Setup) -> Result<(Chosen, Plan)> {
+    let Sizes { windows, generated, others } = sizes;
     let (beside_trainer, slot, sharing) = match job.purpose {
         Purpose::Watch { slot, sharing, .. } => (true, slot, sharing as u64),
         Purpose::Check => (true, 0, 1),
@@ -32,7 +31,7 @@ pub fn load(job: &Job, spec: Spec, sizes: &Sizes, setup: &mut Setup) -> Result<O
     if job.settings.device != DeviceChoice::Cpu {
         emit(Event::Touching(Some("the Vulkan driver".into())));
     }
-    let mut chosen = device::choose(job.settings.device, beside_trainer, slot)?;
+    let chosen = device::choose(job.settings.device, beside_trainer, slot)?;
     emit(Event::Touching(chosen.adapter.clone()));
     if chosen.adapter.is_some() {
         stall::expect_waits();
@@ -43,8 +42,7 @@ pub fn load(job: &Job, spec: Spec, sizes: &Sizes, setup: &mut Setup) -> Result<O
     let own_budget = if beside_trainer { free / 2 / sharing } else { free / 10 * 9 };
     let held = |length: &usize| *length.min(&spec.position_limit().unwrap_or(usize::MAX));
     let demand = Demand {
-        longest_sequence: work
-            .windows
+        longest_sequence: windows
             .iter()
             .chain(generated)
             .chain(others.iter().map(|other| &other.0))
@@ -55,25 +53,18 @@ pub fn load(job: &Job, spec: Spec, sizes: &Sizes, setup: &mut Setup) -> Result<O
         budget: job.settings.memory_limit.map_or(own_budget, |limit| limit.0),
     };
     let plan =
-        Plan::new(&spec, chosen.adapter.is_none(), demand).with_context(|| job.model.path.display().to_string())?;
+        Plan::new(spec, chosen.adapter.is_none(), demand).with_context(|| job.model.path.display().to_string())?;
     setup.model = format!("{}, {} parameters in {} layers", spec.family, count(spec.parameters()), spec.layers.len());
     setup.device = if chosen.adapter.is_some() { "gpu" } else { "cpu" }.into();
     (setup.adapter, setup.device_reason, setup.precision) =
         (chosen.adapter.clone(), chosen.reason.clone(), "f32".into());
     (setup.streamed, setup.memory_bytes) = (plan.streamed, Some(plan.bytes as u64));
-    if job.purpose == Purpose::Check {
-        setup.estimated_seconds = Some(estimate::seconds(&spec, &chosen.engine, work, plan.streamed)?);
-    }
-    emit(Event::Ready(setup.clone().into()));
-    if job.purpose == Purpose::Check {
-        return Ok(None);
-    }
-    chosen.watch_for_others(|| fail(Fault::new(Cause::Other, "another process has started to use the GPU")));
-    Model::load(spec, chosen.engine, plan).map(Some)
+    setup.gpu_is_taken = chosen.gpu_is_taken;
+    Ok((chosen, plan))
 }
 
 fn count(number: usize) -> String {
     let (unit, suffix) =
         [(1e9, "B"), (1e6, "M")].into_iter().find(|(unit, _)| number as f64 >= *unit).unwrap_or((1e3, "k"));
-    format!("{:.1}{suffix}", number as f64 / unit)
+    format!("{:.*}{suffix}", if suffix == "B" { 2 } else { 1 }, number as f64 / unit)
 }

@@ -1,7 +1,9 @@
 //! Evaluating one checkpoint, in a worker process of its own.
 
 mod builtin;
+mod forecast;
 mod generation;
+mod governor;
 mod job;
 mod loading;
 mod loss;
@@ -9,11 +11,15 @@ mod packing;
 mod precision;
 mod resources;
 mod scorer;
+mod slicing;
+mod stages;
 mod stall;
 mod subject;
 mod tasks;
 mod texts;
 pub mod worker;
+
+use std::sync::Mutex;
 
 use anyhow::Result;
 
@@ -63,9 +69,9 @@ impl Limits {
         }
     }
 
-    fn admit_windows(self, windows: &[Window], tokenizer: &Tokenizer) -> Result<()> {
+    fn admit_windows<'a>(self, windows: impl IntoIterator<Item = &'a Window>, tokenizer: &Tokenizer) -> Result<()> {
         windows
-            .iter()
+            .into_iter()
             .flat_map(|window| [&window.input, &window.targets])
             .try_for_each(|ids| self.admit(ids, tokenizer))
     }
@@ -80,6 +86,18 @@ pub struct Request<'a> {
     pub seed: u64,
     /// Only saves time: more tokens may come all the same.
     pub enough: Option<Enough<'a>>,
+    /// The new tokens so far. A predictor may go on from them, and keep them up to date.
+    pub written: Mutex<Vec<u32>>,
+}
+
+impl Request<'_> {
+    pub fn new(input: Vec<u32>, stops: Vec<u32>) -> Self {
+        Self { input, stops, seed: 0, enough: None, written: Mutex::default() }
+    }
+
+    pub fn written(&self) -> std::sync::MutexGuard<'_, Vec<u32>> {
+        self.written.lock().expect("no holder panics")
+    }
 }
 
 /// The forward pass: ours, or a user's program.
@@ -87,10 +105,27 @@ pub trait Predictor {
     /// For each window, one for each of its targets.
     fn predict(&mut self, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>>;
 
-    /// The same losses sooner, or none if that cannot be done well.
-    fn losses_in_bf16(&mut self, _: &[Window], _: Progress) -> Result<Option<Vec<Vec<Prediction>>>> {
-        Ok(None)
+    /// `in_bf16` is only ever asked of one that gains by it.
+    fn losses(&mut self, windows: &[Window], _in_bf16: bool, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
+        self.predict(windows, Detail::Loss, progress)
     }
+
+    fn gains_by_bf16(&self, _tokens: usize) -> bool {
+        false
+    }
+
+    /// Whether bf16 leaves the loss on these windows all but unchanged.
+    fn passes_bf16_trial(&mut self, _: &[Window]) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// For a streamed model, how many tokens one read of it serves.
+    fn tokens_a_read(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether so many tokens take too little time to be worth scoring in stages.
+    fn is_quick(&self, tokens: usize) -> bool;
 
     /// For each request, the new tokens, with the stop token if one came; none if the model's output was not finite.
     /// Only ids below `tokens` are chosen.

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::model::{Model, Pass};
+use crate::model::{Pass, Plan};
 use crate::text::windows::{Window, shared_length};
 
 /// A shorter opening is not worth keeping windows together for.
@@ -18,8 +18,9 @@ pub struct Pack {
     pub tokens: usize,
 }
 
-pub fn pack(windows: &[Window], model: &Model) -> Vec<Pack> {
-    let (input, plan, limit) = (|index: usize| &windows[index].input[..], model.plan, model.spec.cache_limit());
+/// `limit` is the model's [`cache_limit`](crate::family::Spec::cache_limit).
+pub fn pack(windows: &[Window], plan: Plan, limit: usize) -> Vec<Pack> {
+    let input = |index: usize| &windows[index].input[..];
     // Past the limit, rotary angles depend on the length of the whole sequence.
     let shared = |a: usize, b: usize| match shared_length(input(a), input(b)) {
         length if length >= LEAST_SHARED && input(a).len().max(input(b).len()) <= limit => length,

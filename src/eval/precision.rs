@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use super::Detail;
 use super::builtin::predict;
-use super::{Detail, Progress, total_nats};
-use crate::model::{Model, Prediction};
+use crate::family::Spec;
+use crate::model::{Engine, Model, Prediction};
 use crate::stats::Ratio;
 use crate::text::windows::Window;
 
@@ -12,7 +13,7 @@ use crate::text::windows::Window;
 const TOLERANCE: f64 = 1e-3;
 
 /// With fewer tokens the trial would cost what bf16 saves, and in a narrower model multiplying is not what takes the time.
-const LEAST_TOKENS: usize = 3000;
+pub const LEAST_TOKENS: usize = 3000;
 const LEAST_WIDTH: usize = 128;
 
 /// The trial takes a share of the work, within these bounds, as the openings of windows spread over all of it.
@@ -20,29 +21,23 @@ const TRIAL_SHARE: usize = 32;
 const TRIAL_TOKENS: [usize; 2] = [384, 4096];
 const OPENING_TOKENS: usize = 128;
 
-/// None if f32 is to be used.
-pub fn in_bf16(model: &Model, windows: &[Window], progress: Progress) -> Result<Option<Vec<Vec<Prediction>>>> {
+pub fn suits_bf16(spec: &Spec, engine: &Engine) -> bool {
+    spec.hidden >= LEAST_WIDTH && engine.has_faster_bf16()
+}
+
+pub fn trial(windows: &[Window]) -> Vec<Window> {
     let tokens: usize = windows.iter().map(|window| window.input.len()).sum();
-    if tokens < LEAST_TOKENS || model.spec.hidden < LEAST_WIDTH {
-        return Ok(None);
-    }
-    let trial = openings(windows, (tokens / TRIAL_SHARE).clamp(TRIAL_TOKENS[0], TRIAL_TOKENS[1]));
+    openings(windows, (tokens / TRIAL_SHARE).clamp(TRIAL_TOKENS[0], TRIAL_TOKENS[1]))
+}
+
+pub fn passes_trial(model: &Model, windows: &[Window]) -> Result<bool> {
+    let trial = trial(windows);
     let tried = || predict(model, &trial, Detail::Loss, &mut |_, _| ()).map(|predictions| predictions.concat());
-    let Some(rounded) = model.in_bf16(tried).transpose()? else { return Ok(None) };
-    if !agree(&rounded, &tried()?) {
-        return Ok(None);
-    }
-    let all = model.in_bf16(|| predict(model, windows, Detail::Loss, progress)).transpose()?;
-    // A loss that is not finite is believed only in f32.
-    Ok(all.filter(|all| all.iter().all(|window| total_nats(window).is_finite())))
+    Ok(agree(&model.engine.in_bf16(tried)?, &tried()?))
 }
 
 fn openings(windows: &[Window], tokens: usize) -> Vec<Window> {
-    let opening = |window: &Window| {
-        let count = window.rows.len().min(OPENING_TOKENS);
-        let (rows, targets) = (window.rows[..count].to_vec(), window.targets[..count].to_vec());
-        Window { input: window.input[..=rows[count - 1]].to_vec(), rows, targets }
-    };
+    let opening = |window: &Window| window.opening(window.rows.len().min(OPENING_TOKENS));
     // A window that starts with context alone costs more for each token scored.
     let lead = crate::stats::median(windows.iter().map(|window| window.rows[0] as f64).collect()).unwrap_or(0.0);
     let all: Vec<_> = windows.iter().filter(|window| window.rows[0] as f64 <= lead).map(opening).collect();

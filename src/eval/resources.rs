@@ -14,11 +14,14 @@ pub fn all_cores() -> usize {
 
 /// The cores that this process may use and that nothing else is using; at least one.
 pub fn idle_cores() -> usize {
+    (idle_cores_during(|| std::thread::sleep(IDLE_SAMPLE)).round() as usize).clamp(1, all_cores())
+}
+
+pub fn idle_cores_during(wait: impl FnOnce()) -> f64 {
     let before = core_times();
-    std::thread::sleep(IDLE_SAMPLE);
+    wait();
     let share = |(now, then): (&(f64, f64), &(f64, f64))| (now.0 - then.0) / (now.1 - then.1).max(1.0);
-    let idle: f64 = core_times().iter().zip(&before).map(share).sum();
-    (idle.round() as usize).clamp(1, all_cores())
+    core_times().iter().zip(&before).map(share).sum()
 }
 
 /// Idle and total ticks of each core in this process's affinity mask.

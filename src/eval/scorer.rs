@@ -18,6 +18,9 @@ use crate::text::windows::{Window, shared_length};
 /// Windows in one request, so that progress shows and the program can batch them.
 const WINDOWS_AT_ONCE: usize = 16;
 
+/// Its model's size is not known, and loading it probably takes longer than this many tokens do.
+const QUICK_TOKENS: usize = 16_384;
+
 pub struct Scorer {
     program: Child,
     answers: BufReader<ChildStdout>,
@@ -97,13 +100,16 @@ impl Predictor for Scorer {
         }
         // The protocol has no likeliest token, but greedy generation shows it for as long as the text is followed.
         for (window, predictions) in windows.iter().zip(&mut all).filter(|_| detail == Detail::Likeliest) {
-            let request =
-                Request { input: window.input[..=window.rows[0]].to_vec(), stops: Vec::new(), seed: 0, enough: None };
+            let request = Request::new(window.input[..=window.rows[0]].to_vec(), Vec::new());
             let written = self.generate(&[request], Decoding::greedy(window.targets.len()), self.tokens, progress)?;
             let followed = shared_length(&window.targets, written[0].as_deref().unwrap_or_default());
             predictions[..followed].iter_mut().for_each(|prediction| prediction.likeliest = true);
         }
         Ok(all)
+    }
+
+    fn is_quick(&self, tokens: usize) -> bool {
+        tokens < QUICK_TOKENS
     }
 
     fn generate(

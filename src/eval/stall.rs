@@ -1,6 +1,7 @@
 //! Noticing that the worker is waiting for a mount or a download, so that the daemon can give its place to another run.
 
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -21,18 +22,39 @@ pub fn expect_waits() {
     EXPECTS_WAITS.store(true, Ordering::Relaxed);
 }
 
-pub fn watch() {
+/// Starts a thread that only looks at the others, and whose own running is no sign of work.
+pub fn spawn_onlooker(look: impl FnOnce() + Send + 'static) {
     std::thread::spawn(|| {
-        let used_by_others = || {
-            let own = priority::processor_time(libc::CLOCK_THREAD_CPUTIME_ID);
-            priority::processor_time(libc::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(own)
+        let mut clock = 0;
+        // SAFETY: plain calls about this thread, with a pointer to a live value.
+        let id = unsafe {
+            libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock);
+            libc::gettid()
         };
-        let (mut used, mut still) = (used_by_others(), 0);
+        onlookers().push((id, clock));
+        look()
+    });
+}
+
+fn onlookers() -> std::sync::MutexGuard<'static, Vec<(libc::pid_t, libc::clockid_t)>> {
+    static ONLOOKERS: Mutex<Vec<(libc::pid_t, libc::clockid_t)>> = Mutex::new(Vec::new());
+    ONLOOKERS.lock().expect("no holder panics")
+}
+
+/// The processor time that the working threads have had.
+pub fn time_at_work() -> Duration {
+    let looking: Duration = onlookers().iter().map(|&(_, clock)| priority::processor_time(clock)).sum();
+    priority::processor_time(libc::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(looking)
+}
+
+pub fn watch() {
+    spawn_onlooker(|| {
+        let (mut used, mut still) = (time_at_work(), 0);
         loop {
             std::thread::sleep(INTERVAL);
-            let before = std::mem::replace(&mut used, used_by_others());
+            let before = std::mem::replace(&mut used, time_at_work());
             let is_still =
-                used.saturating_sub(before) < LEAST_WORK && !EXPECTS_WAITS.load(Ordering::Relaxed) && !is_starved();
+                used.saturating_sub(before) < LEAST_WORK && !EXPECTS_WAITS.load(Ordering::Relaxed) && !could_run();
             let was_stalled = still >= STILL_INTERVALS;
             still = if is_still { still + 1 } else { 0 };
             if was_stalled != (still >= STILL_INTERVALS) {
@@ -42,11 +64,13 @@ pub fn watch() {
     });
 }
 
-/// Whether another of its threads could run, if the trainer left it a core.
-fn is_starved() -> bool {
-    let is_runnable = |task: &&std::path::PathBuf| {
+/// Whether a working thread could run, if the trainer left it a core.
+pub fn could_run() -> bool {
+    let looking: Vec<_> = onlookers().iter().map(|(id, _)| id.to_string()).collect();
+    let is_runnable = |task: &std::path::PathBuf| {
         let status = std::fs::read_to_string(task.join("stat")).unwrap_or_default();
         status.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('R'))
     };
-    files::children(Path::new("/proc/self/task")).iter().filter(is_runnable).count() > 1
+    let tasks = files::children(Path::new("/proc/self/task"));
+    tasks.iter().filter(|task| !looking.contains(&files::name(task).to_string())).any(is_runnable)
 }

@@ -10,7 +10,7 @@ use crate::family::{self, Lora, Source, Spec};
 use crate::fault::fault;
 use crate::job::ModelPart;
 use crate::layout::{Checkpoint, Format};
-use crate::text::Tokenizer;
+use crate::text::{Tokenizer, tokenizer_files};
 use crate::weights::{self, Tensors};
 use crate::{files, hub};
 
@@ -26,7 +26,8 @@ pub struct Subject {
 impl Subject {
     /// `origin` is where the trainer saved it, if `path` is a copy.
     pub fn open(path: &Path, origin: &Path, settings: &Settings, part: ModelPart) -> Result<Self> {
-        let checkpoint = Checkpoint::inspect(path)?;
+        let checkpoint =
+            if part == ModelPart::Planned { Checkpoint::planned(path)? } else { Checkpoint::inspect(path)? };
         let mut notes = Vec::new();
         let base = (checkpoint.format == Format::Peft)
             .then(|| Checkpoint::inspect(&find_base(&checkpoint, origin, settings)?))
@@ -72,15 +73,34 @@ impl Subject {
             .filter(|_| self.part == ModelPart::Whole)
             .map(|_| weights::open(&self.checkpoint))
             .transpose()?;
+        if model.weights.is_empty() && self.part == ModelPart::Planned {
+            let built = family::spec(model.format, self.config.clone(), Source::imagined(&self.config));
+            return built.with_context(|| model.path.display().to_string());
+        }
         let tensors = weights::open(model)?;
         let build = || {
             let lora = adapter.map(|tensors| Lora::new(self.checkpoint.config.clone(), tensors)).transpose()?;
-            family::spec(model.format, self.config.clone(), Source { tensors, lora })
+            family::spec(model.format, self.config.clone(), Source { tensors, lora, imagined: None })
         };
         build().with_context(|| self.checkpoint.path.display().to_string())
     }
 
+    /// Whether its checkpoints are, or will be, adapters.
+    pub fn is_adapter(&self, settings: &Settings) -> bool {
+        self.base.is_some() || self.part == ModelPart::Planned && settings.base.is_some()
+    }
+
+    /// Before training, any tokenizer will do to count the tokens.
+    pub fn lacks_tokenizer(&self, settings: &Settings) -> bool {
+        self.part == ModelPart::Planned
+            && settings.tokenizer.is_none()
+            && tokenizer_files(&self.checkpoint, None).is_empty()
+    }
+
     pub fn tokenizer(&self, settings: &Settings) -> Result<Tokenizer> {
+        if self.lacks_tokenizer(settings) {
+            return Tokenizer::stand_in();
+        }
         let mut others: Vec<_> = self.base.iter().map(|base| base.path.clone()).collect();
         others.extend(
             settings.model_config.iter().map(|path| if path.is_dir() { path } else { files::parent(path) }.to_owned()),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::job::{run, unchanged};
-use super::{resources, stall};
+use super::{governor, resources, stall};
 use crate::fault::{Cause, Fault};
 use crate::job::{Event, FORMAT, Job, Purpose};
 
@@ -22,7 +22,7 @@ pub(super) fn emit(event: Event) {
 fn quit() -> ! {
     // SAFETY: plain system calls. The group is signalled only if this process leads it.
     unsafe {
-        if libc::getpgrp() == libc::getpid() {
+        if crate::priority::leads_its_group() {
             libc::kill(0, libc::SIGKILL);
         }
         libc::_exit(1)
@@ -65,15 +65,18 @@ pub fn main() -> Result<()> {
     std::io::stdin().read_line(&mut line)?;
     let job = read_job(&line)?;
     let threads = match job.purpose {
-        Purpose::Watch { sharing, .. } => {
+        Purpose::Watch { sharing, claim, .. } => {
             stall::watch();
-            crate::priority::lower_process();
+            governor::start(claim);
+            let most = resources::all_cores().div_ceil(sharing);
             job.settings
                 .threads
-                .unwrap_or_else(|| resources::idle_cores().min(resources::all_cores().div_ceil(sharing)))
+                .unwrap_or_else(|| if claim.is_some() { most } else { resources::idle_cores().min(most) })
         }
         _ => job.settings.threads.unwrap_or_else(resources::all_cores),
     };
+    // More threads than cores would only wait for one another.
+    let threads = threads.min(resources::all_cores());
     // Whoever started the worker holds its input open, also through a cluster's launcher.
     std::thread::spawn(|| {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
@@ -90,7 +93,9 @@ pub fn main() -> Result<()> {
 
     rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(16 << 20).build_global()?;
     // Inside the pool, parallel work starts without a hand-over between threads.
-    match rayon::scope(|_| run(&job, threads)) {
+    let outcome = rayon::scope(|_| run(&job, threads));
+    governor::settle_up();
+    match outcome {
         Ok(()) => emit(Event::Done),
         // Any error may come of reading files while they changed.
         Err(error) => emit(Event::Failed(Fault::of(&unchanged(&job).err().unwrap_or(error)))),

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
+use super::Source;
 use super::lora::Lora;
 use super::spec::{Adapter, Dense, DenseId, Input, Layer, Norm, Output, Part, Spec, TableId, VectorId};
 use crate::fault::{fault, refuse};
@@ -23,6 +24,7 @@ pub struct Claims {
     tensors: Tensors,
     used: BTreeSet<String>,
     lora: Option<Lora>,
+    imagined: Option<Dtype>,
     /// The name of the token embedding.
     embedding: String,
     tables: Vec<Stored>,
@@ -33,13 +35,14 @@ pub struct Claims {
 
 impl Claims {
     /// Names are made relative to the module that holds `embedding`, whatever wraps it.
-    pub fn new(tensors: Tensors, lora: Option<Lora>, embedding: &str) -> Result<Self> {
+    pub fn new(Source { tensors, lora, imagined }: Source, embedding: &str) -> Result<Self> {
         let embedding = format!("{embedding}.weight");
         let prefixes = tensors.keys().filter_map(|name| name.strip_suffix(&embedding));
         let prefixes: Vec<_> =
             prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')).map(str::to_owned).collect();
         let prefix = match &prefixes[..] {
             [prefix] => prefix,
+            [] if imagined.is_some() => "",
             [] => refuse!(Unsupported, "tensor {embedding} is missing"),
             [a, b, ..] => refuse!(Unsupported, "it holds more than one model, under {a} and {b}"),
         };
@@ -55,7 +58,7 @@ impl Claims {
             }
         }
         let (used, tables, part) = Default::default();
-        Ok(Self { tensors: relative, used, lora, embedding, tables, part, transposed: false })
+        Ok(Self { tensors: relative, used, lora, imagined, embedding, tables, part, transposed: false })
     }
 
     pub fn shape_of(&self, name: &str) -> Option<&[usize]> {
@@ -64,6 +67,9 @@ impl Claims {
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
         self.used.insert(name.to_owned());
+        if let Some(dtype) = &self.imagined {
+            self.tensors.insert(name.to_owned(), Stored::imagined(dtype.clone(), shape));
+        }
         let replaced = self.lora.as_mut().and_then(|lora| lora.replacement(name));
         let stored = replaced.or_else(|| self.tensors.get(name).cloned());
         checked(name, stored.ok_or_else(|| fault!(Unsupported, "tensor {name} is missing"))?, shape)
@@ -134,7 +140,7 @@ impl Claims {
         let (rows, hidden) = (self.tables[0].shape[0], self.tables[0].shape[1]);
         let (name, embedding) = (format!("{HEAD}.weight"), self.tensors[&self.embedding].clone());
         // A head that was saved with other values was trained apart, whatever the config says.
-        let shared = self.tensors.get(&name).map_or(Ok(body.tied), |head| head.same_values(&embedding))?;
+        let shared = body.tied && self.tensors.get(&name).map_or(Ok(true), |head| head.same_values(&embedding))?;
         if shared {
             self.tensors.insert(name, embedding);
         }
@@ -155,7 +161,7 @@ impl Claims {
             hidden,
             vocabulary,
             max_positions: body.max_positions,
-            tied: head.weight == self.tables[0] && vocabulary == rows,
+            tied: shared && head.weight == self.tables[0] && vocabulary == rows,
             output: Output {
                 part: self.part(),
                 norm: body.norm,

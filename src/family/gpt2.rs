@@ -41,7 +41,7 @@ fn decoder(family: &str, config: &Config, source: Source, transposed: bool, bias
         (config.size("n_embd")?, config.size("n_positions")?, config.get("layer_norm_epsilon")?);
     let heads = config.heads(hidden, "n_head", "n_head", None)?;
     let inner = config.optional_size("n_inner")?.unwrap_or(4 * hidden);
-    let mut claims = Claims::new(source.tensors, source.lora, "wte")?;
+    let mut claims = Claims::new(source, "wte")?;
     claims.transposed = transposed;
     claims.embedding(config.size("vocab_size")?, hidden)?;
     let position_table = claims.table("wpe", positions, hidden)?;

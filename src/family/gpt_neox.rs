@@ -17,7 +17,7 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
     let (hidden, inner) = (config.size("hidden_size")?, config.size("intermediate_size")?);
     let (positions, epsilon) = (config.size("max_position_embeddings")?, config.get("layer_norm_eps")?);
     let heads = config.heads(hidden, "num_attention_heads", "num_attention_heads", None)?;
-    let mut claims = Claims::new(source.tensors, source.lora, "embed_in")?;
+    let mut claims = Claims::new(source, "embed_in")?;
     claims.embedding(config.size("vocab_size")?, hidden)?;
 
     let mut layers = Vec::new();

@@ -93,7 +93,7 @@ impl Variant {
         let mut builder = Builder {
             variant: self,
             config,
-            claims: Claims::new(source.tensors, source.lora, "embed_tokens")?,
+            claims: Claims::new(source, "embed_tokens")?,
             hidden,
             heads: config.heads(
                 hidden,

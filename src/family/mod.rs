@@ -27,13 +27,27 @@ pub use spec::Spec;
 
 use crate::fault::{fault, refuse};
 use crate::layout::Format;
-use crate::weights::Tensors;
+use crate::weights::{Dtype, Tensors};
 use config::Config;
 
 /// What a family is built from.
 pub struct Source {
     pub tensors: Tensors,
     pub lora: Option<Lora>,
+    /// With it, there are no tensors, and each that the family asks for is imagined in this type.
+    pub imagined: Option<Dtype>,
+}
+
+impl Source {
+    /// For timing a model that is so far only a config.
+    pub fn imagined(config: &Value) -> Self {
+        let dtype = match config["dtype"].as_str().or(config["torch_dtype"].as_str()) {
+            Some("bfloat16") => Dtype::Bf16,
+            Some("float16") => Dtype::F16,
+            _ => Dtype::F32,
+        };
+        Self { tensors: Tensors::new(), lora: None, imagined: Some(dtype) }
+    }
 }
 
 type Build = fn(&Config, Source) -> Result<Spec>;

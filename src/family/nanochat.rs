@@ -49,7 +49,7 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
     let heads = config.heads(hidden, "n_head", "n_kv_head", None)?;
     let bf16_run =
         source.tensors.iter().any(|(name, stored)| name.ends_with("wte.weight") && stored.dtype == Dtype::Bf16);
-    let mut claims = Claims::new(source.tensors, None, "wte")?;
+    let mut claims = Claims::new(Source { lora: None, ..source }, "wte")?;
     let config = config.with_defaults(constants(&claims, length, depth - 1, bf16_run));
     let pattern = config.optional::<String>("window_pattern")?.unwrap_or("L".into()).to_uppercase().into_bytes();
     if pattern.is_empty() || pattern.iter().any(|kind| !b"SL".contains(kind)) {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::{CheckpointRecord, Loss, ProtocolRecord, RunRecord, SampleRecord, SetKey, SetRecord, TaskKey, TaskScore};
 use crate::job::Setup;
 use crate::record::{
-    AnyPath, CheckpointId, Continuation, Decoding, Fingerprint, Logged, Prompt, Protocol, Sample, SampleKey, Stamp,
-    TaskResult, Unit,
+    AnyPath, CheckpointId, Continuation, Decoding, Fingerprint, Logged, Prompt, Protocol, Sample, SampleKey, Sliced,
+    Stamp, TaskResult,
 };
 
 /// All that a history is made from.
@@ -18,7 +18,7 @@ pub struct Stored {
     pub sets: Vec<SetRecord>,
     pub samples: Vec<(SampleKey, SampleRecord)>,
     pub protocols: Vec<(Protocol, ProtocolRecord)>,
-    pub losses: BTreeMap<SetKey, Vec<(CheckpointId, Loss)>>,
+    pub losses: BTreeMap<SetKey, BTreeMap<CheckpointId, Loss>>,
     pub tasks: Vec<TaskKey>,
     pub task_scores: Vec<TaskScore>,
 }
@@ -49,12 +49,13 @@ pub enum Change {
     Sets(Vec<SetRecord>),
     Tasks(Vec<TaskKey>),
     Sample(SampleKey, Sample),
+    /// In place of an earlier part.
     Loss {
         checkpoint: CheckpointId,
         set: SetRecord,
         loss: Loss,
         about: ProtocolRecord,
-        units: Vec<Unit>,
+        sliced: Sliced,
     },
     CarriedLoss {
         checkpoint: CheckpointId,

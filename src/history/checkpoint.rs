@@ -40,6 +40,8 @@ impl CheckpointState {
 pub enum Title {
     /// Our loss on these very tokens.
     Scored { protocol: Protocol },
+    /// Our loss on a part of them. The rest may show that it never was the best.
+    Leading { protocol: Protocol },
     /// The trainer's own validation loss, which was this.
     Logged { loss: f64 },
     /// It was found kept as the best, with no record of why.
@@ -97,6 +99,11 @@ impl CheckpointRecord {
             sheet: SheetHealth::default(),
             titles: Vec::new(),
         }
+    }
+
+    /// Whether it was ever named best on more than a part of the sample.
+    pub fn has_full_title(&self) -> bool {
+        self.titles.iter().any(|title| !matches!(title, Title::Leading { .. }))
     }
 
     /// Whether other weights have been seen in its place since it was.

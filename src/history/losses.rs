@@ -1,13 +1,15 @@
 //! A run's losses as curves: only those scored under one protocol share one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, History};
+use super::{Change, History, estimates};
 use crate::config::Split;
 use crate::job::Setup;
-use crate::record::{AnyPath, BF16, CheckpointId, Figures, Protocol, Recipe, Sample, SampleKey, Scored, Stamp, TRAIN};
+use crate::record::{
+    AnyPath, BF16, CheckpointId, Figures, Protocol, Recipe, Sample, SampleKey, Scored, Stage, Stamp, TRAIN,
+};
 use crate::stats;
 
 /// What losses are filed under.
@@ -35,9 +37,29 @@ impl From<&Split> for SetRecord {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loss {
     pub protocol: Protocol,
+    /// As they are shown and compared. Those of a part-scored loss are [estimated](super::estimates).
     pub figures: Figures,
+    /// While it is part scored: its figures on its own share of the text.
+    pub part: Option<Box<Figures>>,
+    /// The loss on the text of each stage that it has reached.
+    pub stage_losses: Vec<f64>,
     pub device: String,
     pub precision: String,
+}
+
+impl Loss {
+    pub fn stage(&self) -> Stage {
+        if self.part.is_some() { Stage(self.stage_losses.len() - 1) } else { Stage::WHOLE }
+    }
+
+    /// Both losses on the most text that they share.
+    pub fn on_shared_text(&self, other: &Self) -> Option<[f64; 2]> {
+        match self.stage().min(other.stage()) {
+            _ if self.protocol != other.protocol => None,
+            Stage::WHOLE => Some([self.figures.loss, other.figures.loss]),
+            Stage(stage) => Some([*self.stage_losses.get(stage)?, *other.stage_losses.get(stage)?]),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,6 +80,9 @@ pub struct SampleRecord {
 #[derive(Debug, Default)]
 pub(super) struct Filed {
     by_checkpoint: BTreeMap<CheckpointId, Loss>,
+    /// Those that are part scored, and those among them that cannot be shown beside the whole ones.
+    parts: BTreeSet<CheckpointId>,
+    hidden: BTreeSet<CheckpointId>,
     has_f32: bool,
     /// Whether they have more than one protocol among them.
     is_mixed: bool,
@@ -67,7 +92,34 @@ impl Filed {
     pub(super) fn insert(&mut self, checkpoint: CheckpointId, loss: Loss) {
         self.has_f32 |= loss.precision != BF16;
         self.is_mixed |= self.by_checkpoint.values().next().is_some_and(|other| other.protocol != loss.protocol);
+        self.hidden.remove(&checkpoint);
+        match loss.part {
+            Some(_) => self.parts.insert(checkpoint),
+            None => self.parts.remove(&checkpoint),
+        };
         self.by_checkpoint.insert(checkpoint, loss);
+    }
+
+    fn get(&self, checkpoint: CheckpointId) -> Option<&Loss> {
+        self.by_checkpoint.get(&checkpoint).filter(|_| !self.hidden.contains(&checkpoint))
+    }
+
+    /// Returns the checkpoints whose figures have changed.
+    fn estimate(&mut self, is_superseded: &dyn Fn(CheckpointId) -> bool) -> Vec<CheckpointId> {
+        let mut changed = Vec::new();
+        if self.parts.is_empty() {
+            return changed;
+        }
+        for (id, figures) in estimates::estimate(&self.by_checkpoint, is_superseded) {
+            let before = self.get(id).map(|loss| loss.figures.loss.to_bits());
+            changed.extend((before != figures.as_ref().map(|figures| figures.loss.to_bits())).then_some(id));
+            self.hidden.remove(&id);
+            match figures {
+                Some(figures) => self.by_checkpoint.get_mut(&id).expect("it is filed").figures = figures,
+                None => _ = self.hidden.insert(id),
+            }
+        }
+        changed
     }
 }
 
@@ -83,13 +135,26 @@ pub struct Curve<'a> {
 impl<'a> Curve<'a> {
     /// The checkpoint's loss, if it can be compared with the others.
     pub fn get(&self, checkpoint: CheckpointId) -> Option<&'a Loss> {
-        self.filed?.by_checkpoint.get(&checkpoint).filter(|loss| Some(loss.protocol) == self.protocol)
+        self.filed?.get(checkpoint).filter(|loss| Some(loss.protocol) == self.protocol)
     }
 
     /// The checkpoints that have a loss under another protocol, as when the tokenizer changed during the run.
     pub fn left_off(&self) -> impl Iterator<Item = CheckpointId> {
         let all = self.filed.filter(|filed| filed.is_mixed).into_iter().flat_map(|filed| &filed.by_checkpoint);
         all.filter(|(_, loss)| Some(loss.protocol) != self.protocol).map(|(&id, _)| id)
+    }
+
+    /// The checkpoints whose losses are part scored.
+    pub fn parts(&self) -> impl Iterator<Item = CheckpointId> {
+        self.filed.into_iter().flat_map(|filed| &filed.parts).copied()
+    }
+
+    /// Whether it has whole losses, all from before there were stages, so that a part could not be set beside them.
+    pub fn needs_a_whole_loss(&self) -> bool {
+        let mut whole = self.filed.into_iter().flat_map(|filed| filed.by_checkpoint.values().rev()).filter(|loss| {
+            loss.part.is_none() && Some(loss.protocol) == self.protocol && loss.figures.loss.is_finite()
+        });
+        whole.next().is_some_and(|last| last.stage_losses.is_empty() && whole.all(|loss| loss.stage_losses.is_empty()))
     }
 
     pub fn has_f32(&self) -> bool {
@@ -124,7 +189,13 @@ impl History {
 
     /// Under any protocol.
     pub fn loss(&self, key: &SetKey, checkpoint: CheckpointId) -> Option<&Loss> {
-        self.losses.get(key)?.by_checkpoint.get(&checkpoint)
+        self.losses.get(key)?.get(checkpoint)
+    }
+
+    /// How far it has been scored on all of the run's sets; none if it lacks a loss on one.
+    pub fn stage(&self, checkpoint: CheckpointId) -> Option<Stage> {
+        let stages = self.sets.iter().map(|set| self.loss(&set.key, checkpoint).map(Loss::stage));
+        stages.min().unwrap_or(Some(Stage::WHOLE))
     }
 
     pub fn loss_count(&self, key: &SetKey) -> usize {
@@ -167,14 +238,17 @@ impl History {
         self.changes.push(Change::Sample(key, sample));
     }
 
-    /// The first loss of a checkpoint on a set stands.
+    /// A whole loss stands, and a part gives way to what has been scored since.
     pub fn add_loss(&mut self, checkpoint: CheckpointId, set: SetRecord, scored: Scored, setup: &Setup) {
-        if self.loss(&set.key, checkpoint).is_some() {
+        let Some(figures) = stats::figures_so_far(&scored.sliced) else { return };
+        if self.loss(&set.key, checkpoint).is_some_and(|loss| loss.part.is_none()) {
             return;
         }
         let loss = Loss {
             protocol: scored.protocol,
-            figures: stats::figures(&scored.units),
+            part: (scored.sliced.stage() < Some(Stage::WHOLE)).then(|| figures.clone().into()),
+            figures,
+            stage_losses: scored.sliced.losses(),
             device: setup.device_name(),
             precision: scored.precision,
         };
@@ -185,8 +259,18 @@ impl History {
         };
         self.protocols.insert(loss.protocol, about.clone());
         self.losses.entry(set.key.clone()).or_default().insert(checkpoint, loss.clone());
-        self.changes.push(Change::Loss { checkpoint, set, loss, about, units: scored.units });
+        self.changes.push(Change::Loss { checkpoint, set, loss, about, sliced: scored.sliced });
         self.touch_point(checkpoint);
+        self.estimate();
+    }
+
+    /// Works out again what the part-scored losses are shown as.
+    pub(super) fn estimate(&mut self) {
+        let is_superseded = |id| self.checkpoints.get(&id).is_none_or(|checkpoint| checkpoint.superseded);
+        let changed: Vec<_> = self.losses.values_mut().flat_map(|filed| filed.estimate(&is_superseded)).collect();
+        for id in changed {
+            self.touch_point(id);
+        }
     }
 
     /// Files losses under a second key, which has turned out to mean the same. With a protocol, only those that have it.
@@ -194,7 +278,8 @@ impl History {
         let Some(source) = self.losses.get(from) else { return };
         let mut carried = Vec::new();
         for (&checkpoint, loss) in &source.by_checkpoint {
-            if protocol.is_none_or(|protocol| protocol == loss.protocol) && self.loss(to, checkpoint).is_none() {
+            let is_deeper = self.loss(to, checkpoint).is_none_or(|there| there.stage() < loss.stage());
+            if protocol.is_none_or(|protocol| protocol == loss.protocol) && is_deeper {
                 carried.push((checkpoint, loss.clone()));
             }
         }
@@ -203,5 +288,6 @@ impl History {
             self.changes.push(Change::CarriedLoss { checkpoint, from: from.clone(), to: to.clone() });
             self.touch_point(checkpoint);
         }
+        self.estimate();
     }
 }

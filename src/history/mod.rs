@@ -2,6 +2,7 @@
 
 mod change;
 mod checkpoint;
+mod estimates;
 mod log;
 mod losses;
 mod run;
@@ -15,7 +16,7 @@ pub use checkpoint::{CheckpointKind, CheckpointRecord, CheckpointState, Title};
 pub use losses::{Curve, Loss, ProtocolRecord, SampleRecord, SetKey, SetRecord};
 pub use run::{
     Acted, Alerts, Conditions, CopyRecord, CopyRole, FinalModel, Keeping, Lineage, NOTHING_SCORED, Notice, RunRecord,
-    WITHHELD,
+    Slowness, Underway, WITHHELD,
 };
 pub use tasks::{TaskKey, TaskScore, TaskScores};
 
@@ -80,6 +81,7 @@ impl From<Stored> for History {
                 filed.insert(checkpoint, loss);
             }
         }
+        history.estimate();
         history.tasks = stored.tasks;
         for score in stored.task_scores {
             history.task_scores.entry(score.checkpoint).or_default().push(score);
@@ -261,6 +263,7 @@ impl History {
             }
         }
         self.rebuild_log();
+        self.estimate();
         self.touch_all();
     }
 

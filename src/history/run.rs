@@ -67,11 +67,53 @@ pub struct Conditions {
     /// What the daemon has to say: about the pace, and about edited data.
     pub pace_note: Option<String>,
     pub data_notes: Vec<String>,
+    /// What workers have been at for more than a moment.
+    pub underway: Vec<Underway>,
+    /// Whether the trainer's own validation losses are standing in for ours.
+    pub log_stands_in: bool,
     /// Whether the trainer still has the best checkpoint.
     pub trainer_has_best: bool,
     pub lineage: Lineage,
     pub keeping: Keeping,
     pub alerts: Alerts,
+}
+
+/// What one worker is doing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Underway {
+    pub step: u64,
+    /// `queued`, `loading`, `sampling`, `scoring`, `deepening`, `generating` or a task's name.
+    pub doing: String,
+    /// How far it is to the next result, as a share of 1, and the Unix time at which that is expected.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub due_at: Option<f64>,
+    pub slow: Vec<Slowness>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Slowness {
+    Starved,
+    Streamed,
+    GpuTaken,
+}
+
+impl Slowness {
+    pub const ALL: [Self; 3] = [Self::Starved, Self::Streamed, Self::GpuTaken];
+
+    pub fn name(self) -> &'static str {
+        ["starved", "streamed", "gpu_taken"][self as usize]
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Starved => "starved, since no core is idle",
+            Self::Streamed => "streamed, since the model does not fit in the memory that it may use",
+            Self::GpuTaken => "on the CPU, since the GPU is taken",
+        }
+    }
 }
 
 /// What tells this experiment from another, besides its checkpoints and its log.
@@ -179,6 +221,8 @@ pub struct Notice {
     pub val_loss: Option<f64>,
     pub best_step: Option<u64>,
     pub best_loss: Option<f64>,
+    /// How much of the sample both of those losses rest on.
+    pub share: Option<f64>,
     pub command_due: bool,
     pub webhook_due: bool,
     pub webhook_failures: u32,

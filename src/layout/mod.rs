@@ -128,6 +128,17 @@ impl Checkpoint {
         }
     }
 
+    /// A model that is yet to be trained: a folder with its weights, or only its config.
+    pub fn planned(path: &Path) -> Result<Self> {
+        if path.is_dir() && files::children(path).iter().any(|file| hf::is_weights(&files::name(file))) {
+            return Self::inspect(path);
+        }
+        let mut planned = Self::new(path, Format::Transformers, Vec::new());
+        planned.config = files::read_json(&files::config_at(path))?;
+        planned.tokenizer_places.truncate(1);
+        Ok(planned)
+    }
+
     /// The files that the trainer's own library needs to load this model: no optimizer, where that is separate.
     pub fn model_files(&self) -> Vec<PathBuf> {
         stamp::watched_files(&self.path)

@@ -18,13 +18,22 @@ pub struct Chosen {
     pub reason: String,
     /// Free memory on the GPU, where known.
     pub free_bytes: Option<u64>,
+    /// Whether there is a GPU, which was left to whoever may be using it.
+    pub gpu_is_taken: bool,
     /// A card that was taken because it was idle.
     borrowed: Option<Card>,
 }
 
 impl Chosen {
     fn cpu(reason: impl Into<String>) -> Self {
-        Self { engine: Engine::cpu(), adapter: None, reason: reason.into(), free_bytes: None, borrowed: None }
+        Self {
+            engine: Engine::cpu(),
+            adapter: None,
+            reason: reason.into(),
+            free_bytes: None,
+            gpu_is_taken: false,
+            borrowed: None,
+        }
     }
 
     /// Calls `give_way` from another thread as soon as another process starts computing on a borrowed GPU.
@@ -73,6 +82,7 @@ pub fn choose(choice: DeviceChoice, beside_trainer: bool, slot: usize) -> Result
             adapter: Some(describe(info)),
             reason: reason.to_owned(),
             free_bytes: card.memory().map(|(_, free)| free),
+            gpu_is_taken: false,
             borrowed: borrow.then_some(card),
         }
     };
@@ -107,13 +117,13 @@ pub fn choose(choice: DeviceChoice, beside_trainer: bool, slot: usize) -> Result
     adapters.rotate_left(first);
     let idle: Vec<_> = adapters.iter().map(|(info, _)| Card::at(&info.device_pci_bus_id).is_idle()).collect();
     let with = |state: Option<bool>| idle.iter().position(|&found| found == state).map(|index| &adapters[index]);
+    let leave = |reason: String| Chosen { gpu_is_taken: true, ..Chosen::cpu(reason) };
     Ok(match (with(Some(true)), with(None)) {
         (Some(adapter), _) => take(adapter, "no other process is computing on it", true),
         (None, Some(adapter)) if !beside_trainer => take(adapter, "it is not known to be in use", false),
-        (None, Some((info, _))) => Chosen::cpu(format!(
-            "it cannot be known whether the trainer uses {}; --device gpu takes it anyway",
-            info.name
-        )),
-        (None, None) => Chosen::cpu("every GPU is in use by another process"),
+        (None, Some((info, _))) => {
+            leave(format!("it cannot be known whether the trainer uses {}; --device gpu takes it anyway", info.name))
+        }
+        (None, None) => leave("every GPU is in use by another process".into()),
     })
 }

@@ -75,7 +75,7 @@ impl Model {
     }
 
     /// Gives `take` the logits of each pass for each block of the vocabulary, with the block's first id.
-    fn head(&self, hidden: &[Tensor<2>], mut take: impl FnMut(usize, usize, Tensor<2>)) -> Result<()> {
+    pub(super) fn head(&self, hidden: &[Tensor<2>], mut take: impl FnMut(usize, usize, Tensor<2>)) -> Result<()> {
         for (block, part) in self.spec.output.head.iter().enumerate() {
             let params = self.params(2 + self.spec.layers.len() + block, part)?;
             for (pass, x) in hidden.iter().enumerate() {

@@ -46,6 +46,11 @@ pub struct Demand {
 }
 
 impl Plan {
+    /// For a streamed model, how many tokens one read of it serves.
+    pub fn tokens_a_read(&self) -> Option<usize> {
+        self.streamed.then_some(self.round_tokens)
+    }
+
     /// The CPU keeps weights in their stored type; a GPU holds them as f32, and no tables.
     pub fn new(spec: &Spec, on_cpu: bool, demand: Demand) -> Result<Self> {
         let size = |stored: &Stored| if on_cpu { stored.bytes() } else { 4 * stored.elements() };

@@ -16,7 +16,6 @@ mod params;
 mod tests;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use burn::tensor::Tensor;
@@ -37,7 +36,7 @@ use params::{Params, Table};
 pub struct Model {
     pub spec: Spec,
     pub plan: Plan,
-    engine: Engine,
+    pub engine: Engine,
     /// The first of `spec.parts()`.
     held: Vec<Arc<Params>>,
     tables: Vec<Table>,
@@ -78,16 +77,6 @@ impl Model {
             None => stored.read().map(Table::Held),
         });
         Ok(Self { tables: tables.collect::<Result<_>>()?, spec, plan, engine, held })
-    }
-
-    /// Does `work` with the weights multiplied in bf16 and summed in f32; none where that would be no faster.
-    pub fn in_bf16<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        (self.engine.kernels && cpu::pairs::are_faster()).then(|| {
-            self.engine.bf16.store(true, Ordering::Relaxed);
-            let done = work();
-            self.engine.bf16.store(false, Ordering::Relaxed);
-            done
-        })
     }
 
     fn params(&self, index: usize, part: &Part) -> Result<Arc<Params>> {

@@ -47,6 +47,18 @@ pub fn activate(x: Tensor<2>, kind: Activation) -> Tensor<2> {
 }
 
 impl Engine {
+    pub fn has_faster_bf16(&self) -> bool {
+        self.kernels && super::cpu::pairs::are_faster()
+    }
+
+    /// Does `work` with the weights multiplied in bf16 and summed in f32, if that is faster.
+    pub fn in_bf16<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.bf16.store(self.has_faster_bf16(), std::sync::atomic::Ordering::Relaxed);
+        let done = work();
+        self.bf16.store(false, std::sync::atomic::Ordering::Relaxed);
+        done
+    }
+
     pub fn cpu() -> Self {
         Self { kernels: true, ..Self::plain(Device::flex()) }
     }

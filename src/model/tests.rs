@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 use half::{bf16, f16};
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use safetensors::tensor::TensorView;
 
 use super::Batch;

@@ -1,6 +1,7 @@
 //! The results that workers produce and the store keeps.
 
 mod identity;
+mod stages;
 mod task;
 
 use std::ops::{Deref, Range};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub use identity::{
     Architecture, ContentHash, Fingerprint, Protocol, Recipe, SampleKey, Series, Stamp, TrainerSettings, digest,
 };
+pub use stages::{Slice, Sliced, Slicing, Stage, reals};
 pub use task::{Baseline, Measure, Measures, Outcome, Question, TaskFigures, TaskResult};
 
 /// The name of the training split, which no validation set may take.
@@ -140,7 +142,7 @@ pub struct Unit {
     pub characters: u64,
 }
 
-/// One split of one checkpoint, as scored.
+/// One split of one checkpoint, as far as it has been scored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scored {
     pub split: String,
@@ -150,19 +152,25 @@ pub struct Scored {
     pub text_hash: String,
     pub context: usize,
     pub precision: String,
-    pub units: Vec<Unit>,
+    pub sliced: Sliced,
 }
 
 /// The figures shown for a split. Margins are 95% half-widths.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
+    /// How much of the sample has been scored, which is what the four counts are of; 1 when whole.
+    pub share: f64,
     pub documents: u64,
     pub tokens: u64,
     pub bytes: u64,
     pub characters: u64,
+    #[serde(deserialize_with = "real")]
     pub loss: f64,
+    #[serde(deserialize_with = "real")]
     pub perplexity: f64,
+    #[serde(deserialize_with = "real")]
     pub bpb: f64,
+    #[serde(deserialize_with = "real")]
     pub bpc: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_margin: Option<f64>,
@@ -172,6 +180,15 @@ pub struct Figures {
     pub bpb_margin: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bpc_margin: Option<f64>,
+}
+
+/// A share as a percentage that is never 0 or 100 unless it is.
+pub fn percent_scored(share: f64) -> String {
+    match 100.0 * share {
+        percent if percent < 0.95 => format!("{:.1}%", percent.max(0.1)),
+        percent if percent < 100.0 => format!("{:.0}%", percent.min(99.0)),
+        _ => "100%".into(),
+    }
 }
 
 /// What the trainer itself logged at one step.

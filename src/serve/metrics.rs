@@ -7,9 +7,9 @@ use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, Me
 
 use crate::control::{self, Activity};
 use crate::fault::Cause;
-use crate::history::CheckpointState;
+use crate::history::{CheckpointState, Slowness};
 use crate::record::{State, now};
-use crate::status::{Entry, Run};
+use crate::status::{Entry, Run, Summary};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -81,6 +81,7 @@ pub fn render(entries: &[Arc<Entry>]) -> prometheus::Result<String> {
         curves(&mut out, entry);
         tasks(&mut out, &entry.run);
         standing(&mut out, &entry.run);
+        underway(&mut out, &entry.run.summary);
         work(&mut out, &entry.run.summary.name, &entry.activity);
     }
     prometheus::TextEncoder::new().encode_to_string(&Vec::from_iter(out.0.into_values()))
@@ -105,6 +106,13 @@ fn latest(out: &mut Families, run: &Run) {
         out.gauge("perplexity", "Exponential of the latest loss.", labels, figures.perplexity);
         out.gauge("loss_finite", "1 if the latest loss is finite, else 0.", labels, flag(finite));
         out.gauge("scored_tokens", "Tokens behind the latest loss.", labels, figures.tokens as f64);
+        out.gauge(
+            "scored_ratio",
+            "Share of the sample behind the latest loss; 1 when it is whole.",
+            labels,
+            figures.share,
+        );
+        out.gauge("loss_margin_nats", "95% half-width of the latest loss.", labels, figures.loss_margin);
     }
     let logged = checkpoint.trainer.unwrap_or_default();
     for (split, loss) in [("train", logged.train_loss), ("val", logged.val_loss)] {
@@ -143,6 +151,13 @@ fn curves(out: &mut Families, entry: &Entry) {
         let labels = &[("run", entry.run.summary.name.as_str()), ("split", split), ("step", &step)];
         out.gauge("curve_loss_nats", "Loss at one step, for at most 200 steps.", labels, point.loss);
         out.gauge("curve_loss_bpb", "Bits per byte at the same steps.", labels, point.bpb);
+        let share = Some(point.share).filter(|&share| share < 1.0);
+        out.gauge(
+            "curve_scored_ratio",
+            "Share of the sample, at those of the steps that are part scored.",
+            labels,
+            share,
+        );
     }
 }
 
@@ -191,6 +206,15 @@ fn standing(out: &mut Families, run: &Run) {
         labels,
         run.latest().and_then(|latest| run.deciding_loss(latest)),
     );
+    let best_share = run.checkpoint(summary.best_step).and_then(|best| best.splits.0.first());
+    let best_share = best_share.map(|(_, figures)| figures.share);
+    out.gauge("best_scored_ratio", "Share of the sample behind the best loss.", labels, best_share);
+    out.gauge(
+        "verdict_by_trainer_log",
+        "1 while the verdict rests on the trainer's own validation losses.",
+        labels,
+        flag(summary.by_trainer_log),
+    );
     out.gauge("best_step", "Step of the lowest validation loss.", labels, step(summary.best_step));
     out.gauge(
         "run_finished",
@@ -238,6 +262,26 @@ fn standing(out: &mut Families, run: &Run) {
         labels,
         flag(summary.unsupported),
     );
+}
+
+/// Of several workers, the one at the highest step.
+fn underway(out: &mut Families, summary: &Summary) {
+    let labels = &[("run", summary.name.as_str())];
+    let count = summary.part_scored as f64;
+    out.gauge("part_scored_checkpoints", "Checkpoints with a loss on only part of the sample.", labels, count);
+    for why in Slowness::ALL {
+        let applies = summary.underway.iter().any(|work| work.slow.contains(&why));
+        out.gauge(
+            "slow",
+            "1 while a worker is slow for this reason.",
+            &[labels[0], ("reason", why.name())],
+            flag(applies),
+        );
+    }
+    let Some(work) = summary.underway.iter().max_by_key(|work| work.step) else { return };
+    out.gauge("underway_step", "Step that a worker is at.", &[labels[0], ("doing", &work.doing)], work.step as f64);
+    out.gauge("underway_progress_ratio", "How far it is to its next result.", labels, work.progress);
+    out.gauge("next_result_timestamp_seconds", "Unix time at which that result is expected.", labels, work.due_at);
 }
 
 fn work(out: &mut Families, run: &str, activity: &Activity) {

@@ -8,7 +8,7 @@ use std::f64::consts::LN_2;
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
-use crate::record::{Figures, Unit};
+use crate::record::{Figures, Sliced, Unit};
 
 /// A total over a total, with its standard error.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +59,7 @@ pub fn figures(units: &[Unit]) -> Figures {
     let (loss, bpb, bpc) = (per(|u| u.tokens, 1.0), per(|u| u.bytes, LN_2), per(|u| u.characters, LN_2));
     let perplexity = loss.value.exp();
     Figures {
+        share: 1.0,
         documents: units.chunk_by(|a, b| a.document == b.document).count() as u64,
         tokens: units.iter().map(|unit| unit.tokens).sum(),
         bytes: units.iter().map(|unit| unit.bytes).sum(),
@@ -74,14 +75,38 @@ pub fn figures(units: &[Unit]) -> Figures {
     }
 }
 
+/// Of the last stage that is complete, or of the whole.
+pub fn figures_so_far(sliced: &Sliced) -> Option<Figures> {
+    let stage = sliced.stage()?;
+    Some(Figures { share: sliced.slicing.share(stage), ..figures(&sliced.units(stage)) })
+}
+
 /// Half the width of the loss's interval once both ends are turned into perplexities.
 pub fn perplexity_margin(loss: f64, loss_margin: f64) -> f64 {
     loss.exp() * loss_margin.sinh()
 }
 
-/// The standard error of the difference in loss between two checkpoints scored on the same units.
-pub fn paired_loss_error(a: &[Unit], b: &[Unit]) -> Option<f64> {
-    Ratio::of(a.iter().zip(b).map(|(a, b)| (a.nats - b.nats, a.tokens as f64))).standard_error
+/// The sampling error of the difference in loss between two checkpoints.
+#[derive(Clone, Copy, Debug)]
+pub struct Paired {
+    pub error: f64,
+    /// Units of unequal size count for fewer than they are.
+    degrees: f64,
+}
+
+impl Paired {
+    /// How far the rest of the sample could take the difference in one direction, one time in a hundred.
+    pub fn doubt(self, share: f64) -> f64 {
+        let t = StudentsT::new(0.0, 1.0, self.degrees.clamp(1.0, 1e5)).map_or(f64::INFINITY, |t| t.inverse_cdf(0.99));
+        t * self.error * (1.0 - share).sqrt()
+    }
+}
+
+/// Both must have been scored on the same units.
+pub fn paired_loss(a: &[Unit], b: &[Unit]) -> Option<Paired> {
+    let error = Ratio::of(a.iter().zip(b).map(|(a, b)| (a.nats - b.nats, a.tokens as f64))).standard_error?;
+    let sizes = |power: i32| a.iter().map(|unit| (unit.tokens as f64).powi(power)).sum::<f64>();
+    Some(Paired { error, degrees: sizes(1).powi(2) / sizes(2) - 1.0 })
 }
 
 /// `b` minus `a` in bits per byte, over the same units of text.

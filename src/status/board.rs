@@ -28,6 +28,7 @@ pub struct CurvePoint {
     pub set: usize,
     pub loss: f64,
     pub bpb: f64,
+    pub share: f64,
 }
 
 impl Entry {
@@ -61,7 +62,13 @@ fn thinned(history: &History) -> Vec<CurvePoint> {
     for (step, id) in kept {
         for (set, curve) in curves.iter().enumerate() {
             let figures = curve.get(id).map(|loss| &loss.figures).filter(|figures| figures.loss.is_finite());
-            points.extend(figures.map(|figures| CurvePoint { step, set, loss: figures.loss, bpb: figures.bpb }));
+            points.extend(figures.map(|figures| CurvePoint {
+                step,
+                set,
+                loss: figures.loss,
+                bpb: figures.bpb,
+                share: figures.share,
+            }));
         }
     }
     points.shrink_to_fit();

@@ -25,7 +25,7 @@ pub fn cross_check(set: &str, ours: &Figures, trainer: &Logged, chance_loss: f64
             ours.loss
         ));
     }
-    let theirs = their_val.filter(|_| set != TRAIN)?;
+    let theirs = their_val.filter(|_| set != TRAIN && ours.share == 1.0)?;
     let allowed = 2.0 * ours.loss_margin.unwrap_or(0.0) + PROTOCOL_SHARE * theirs + PROTOCOL_NATS;
     let (shown, unit, scale) =
         if trainer.val_loss.is_some() { (ours.loss, "nats", 1.0) } else { (ours.bpb, "bits per byte", nats_per_bit) };

@@ -49,7 +49,14 @@ pub fn path_of_step(history: &History, state: &Path, step: u64) -> Option<PathBu
     };
     let original =
         (conditions.trainer_has_best && history.run.best_step == Some(step)).then(|| checkpoint.path.0.clone());
-    copy(CopyRole::Best).or_else(|| copy(CopyRole::FormerBest)).or(original).or_else(|| copy(CopyRole::Held))
+    // One that has no loss yet is held until it has, and no better copy of it is on its way.
+    let unscored =
+        || copy(CopyRole::Held).filter(|_| conditions.log_stands_in && history.stage(checkpoint.id).is_none());
+    copy(CopyRole::Best)
+        .or_else(|| copy(CopyRole::FormerBest))
+        .or_else(unscored)
+        .or(original)
+        .or_else(|| copy(CopyRole::Held))
 }
 
 /// Takes off the record, in memory, whatever has gone since a daemon last looked. A disk that does not answer is believed.

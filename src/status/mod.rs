@@ -19,7 +19,7 @@ pub use loading::{find_run, run_at};
 pub use notes::overlap_note;
 
 use crate::fault::Cause;
-use crate::history::{CheckpointRecord, CheckpointState, Curve, History, TaskScores};
+use crate::history::{CheckpointRecord, CheckpointState, Curve, History, TaskScores, Underway};
 use crate::record::{Baseline, CheckpointId, Figures, Logged, Protocol, RunId, SheetHealth, State, TaskFigures};
 use crate::stats;
 
@@ -66,6 +66,8 @@ pub struct Summary {
     pub group: Option<String>,
     pub verdict: State,
     pub reason: String,
+    /// Whether the verdict is that of the trainer's own validation losses, since ours lag or are missing.
+    pub by_trainer_log: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best_step: Option<u64>,
     /// The kept copy of the best checkpoint, else the trainer's own while it is there.
@@ -87,6 +89,9 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stuck: Option<String>,
     pub backlog: usize,
+    /// How many checkpoints have a loss on only part of the sample.
+    pub part_scored: usize,
+    pub underway: Vec<Underway>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_checkpoint_step: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -160,7 +165,7 @@ impl Summary {
         let (run, conditions) = (&history.run, &history.run.conditions);
         let judged = history.on_curve().rev().filter_map(|checkpoint| Some((checkpoint.step, checkpoint.verdict?)));
         let last_saved = history.on_curve().next_back();
-        let gap = history.usual_gap();
+        let (gap, first_curve) = (history.usual_gap(), history.sets().first().map(|set| history.curve(set)));
         let learnt_stall = gap.filter(|_| run.facts.hides_overfitting.is_none()).map(|gap| 3.0 * gap);
         let stall_seconds = conditions.stall_seconds.map(|seconds| seconds as f64).or(learnt_stall);
         let stall_ends = last_saved.zip(stall_seconds).map(|(last, stall)| last.saved_at + stall + LONGEST_STALL);
@@ -172,6 +177,8 @@ impl Summary {
             group: conditions.group.clone(),
             verdict: run.verdict,
             reason: run.reason.clone(),
+            by_trainer_log: conditions.log_stands_in
+                || history.deciding_curve().is_none() && run.verdict != State::Unknown,
             best_step: run.best_step,
             best_path: run
                 .best_step
@@ -185,6 +192,8 @@ impl Summary {
             displaced: run.displaced,
             stuck: conditions.stuck.clone().filter(|_| run.watched),
             backlog: history.all().filter(|one| one.state == CheckpointState::Pending && !one.superseded).count(),
+            part_scored: first_curve.iter().flat_map(Curve::parts).filter(|&id| !history[id].superseded).count(),
+            underway: if run.watched { conditions.underway.clone() } else { Vec::new() },
             last_checkpoint_step: last_saved.map(|last| last.step),
             last_checkpoint_at: last_saved.map(|last| last.saved_at),
             watched_since: run.watched_since,

@@ -59,10 +59,15 @@ fn about_curve(history: &History, curve: &Curve, is_first: bool) -> Vec<String> 
     let name = &curve.set.key.name;
     let mut notes = Vec::new();
     let Some(about) = curve.protocol.and_then(|protocol| history.protocol(protocol)) else { return notes };
-    if let Some((latest, loss)) = history.on_curve().rev().find_map(|one| Some((one, curve.get(one.id)?))) {
+    if let Some(loss) = history.on_curve().rev().find_map(|one| curve.get(one.id)) {
         let in_training = history.samples().get(&curve.set.sample_key).and_then(|sample| sample.in_training);
-        notes.extend(overlap_note(name, in_training, loss.figures.documents));
-        notes.extend(is_first.then(|| cross_check(name, &loss.figures, &latest.trainer, about.chance_loss)).flatten());
+        notes.extend(overlap_note(name, in_training, loss.part.is_none().then_some(loss.figures.documents)));
+    }
+    // A part may be only the openings of documents, which are harder than the rest, so a whole loss is preferred.
+    let losses = || history.on_curve().rev().filter_map(|one| Some((one, curve.get(one.id)?)));
+    let checked = losses().find(|(_, loss)| loss.part.is_none()).or_else(|| losses().next());
+    if let Some((checkpoint, loss)) = checked.filter(|_| is_first) {
+        notes.extend(cross_check(name, &loss.figures, &checkpoint.trainer, about.chance_loss));
     }
     let left_off = curve.left_off().filter(|&id| !history[id].superseded).count();
     if left_off > 0 {
@@ -71,9 +76,11 @@ fn about_curve(history: &History, curve: &Curve, is_first: bool) -> Vec<String> 
     notes
 }
 
-pub fn overlap_note(set: &str, in_training: Option<u64>, documents: u64) -> Option<String> {
+/// `documents` are those of the whole sample, where that number is known.
+pub fn overlap_note(set: &str, in_training: Option<u64>, documents: Option<u64>) -> Option<String> {
     let count = in_training.filter(|&count| count > 0)?;
+    let of_all = documents.map_or(String::new(), |documents| format!(" {documents}"));
     Some(format!(
-        "{count} of the {documents} documents of {set} are also in the training data, where they hide overfitting."
+        "{count} of the{of_all} documents of {set} are also in the training data, where they hide overfitting."
     ))
 }

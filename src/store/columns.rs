@@ -28,6 +28,21 @@ impl<T: DeserializeOwned> FromSql for Json<T> {
     }
 }
 
+/// Numbers as little-endian doubles.
+pub struct Reals(pub Vec<f64>);
+
+impl ToSql for Reals {
+    fn to_sql(&self, slot: Assign) -> rusqlite::Result<()> {
+        self.0.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<_>>().to_sql(slot)
+    }
+}
+
+impl FromSql for Reals {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        Ok(Self(value.as_blob()?.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect()))
+    }
+}
+
 /// An enum as the name that it has in JSON.
 pub struct Named<T>(pub T);
 

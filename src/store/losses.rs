@@ -6,9 +6,12 @@ use anyhow::{Context, Result};
 use rusqlite::params;
 
 use super::Store;
-use super::columns::{Columns, Json};
+use super::columns::{Columns, Json, Reals};
+use super::stages::StageRow;
 use crate::history::{Loss, ProtocolRecord, SampleRecord, SetKey};
-use crate::record::{CheckpointId, Document, Figures, Protocol, RunId, Sample, SampleKey, Unit, now};
+use crate::record::{
+    CheckpointId, Document, Figures, Protocol, RunId, Sample, SampleKey, Sliced, Slicing, Stage, Unit, now,
+};
 
 const FIGURES: &str = "protocol, documents, tokens, bytes, characters, loss, perplexity, bpb, bpc,
                        loss_margin, perplexity_margin, bpb_margin, bpc_margin, device, precision";
@@ -36,18 +39,28 @@ impl Store {
         sample: SampleKey,
         protocol: Protocol,
         about: &ProtocolRecord,
-        units: &[Unit],
+        slicing: &Slicing,
     ) -> Result<()> {
+        let sql = "SELECT 1 FROM protocols WHERE protocol = ? AND slicing IS NOT NULL";
+        if !self.rows(sql, [protocol], |_| Ok(()))?.is_empty() {
+            return Ok(());
+        }
+        let units = slicing.units(std::iter::repeat(0.0));
         let shape: Vec<_> =
             units.iter().map(|unit| (unit.document, unit.tokens, unit.bytes, unit.characters)).collect();
         let sql =
-            "INSERT OR IGNORE INTO protocols SELECT ?, id, ?, ?, ?, ? FROM samples WHERE run_id = ? AND sample_key = ?";
-        let values =
-            params![protocol, about.text_hash, about.context as i64, about.chance_loss, Json(shape), run, sample];
+            "INSERT INTO protocols SELECT ?1, id, ?2, ?3, ?4, ?5, ?6 FROM samples WHERE run_id = ?7 AND sample_key = ?8
+                   ON CONFLICT DO UPDATE SET slicing = ?6";
+        let (context, chance_loss) = (about.context as i64, about.chance_loss);
+        let values = params![protocol, about.text_hash, context, chance_loss, Json(shape), Json(slicing), run, sample];
         self.execute(sql, values).map(drop)
     }
 
-    pub(super) fn add_loss(&self, checkpoint: CheckpointId, set: &SetKey, loss: &Loss, units: &[Unit]) -> Result<()> {
+    pub(super) fn add_loss(&self, checkpoint: CheckpointId, set: &SetKey, loss: &Loss, sliced: &Sliced) -> Result<()> {
+        self.set_stages(checkpoint, set, loss, &sliced.nats)?;
+        if loss.part.is_some() {
+            return Ok(());
+        }
         let figures = &loss.figures;
         let values = params![
             checkpoint,
@@ -74,15 +87,19 @@ impl Store {
             "INSERT INTO losses VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             values,
         )?;
-        let nats: Vec<u8> = units.iter().flat_map(|unit| unit.nats.to_le_bytes()).collect();
+        let nats = Reals(sliced.units(Stage::WHOLE).iter().map(|unit| unit.nats).collect());
         self.execute("INSERT INTO unit_nats VALUES (?, ?)", params![id, nats]).map(drop)
     }
 
     pub(super) fn carry_loss(&self, checkpoint: CheckpointId, from: &SetKey, to: &SetKey) -> Result<()> {
+        self.carry_stages(checkpoint, from, to)?;
         const ORIGINAL: &str = "checkpoint_id = ?1 AND split = ?2 AND recipe = ?3";
-        let sql =
-            format!("INSERT INTO losses SELECT NULL, ?1, ?4, ?5, {FIGURES}, evaluated_at FROM losses WHERE {ORIGINAL}");
-        let id = self.insert(&sql, params![checkpoint, from.name, from.recipe, to.name, to.recipe])?;
+        let sql = format!(
+            "INSERT INTO losses SELECT NULL, ?1, ?4, ?5, {FIGURES}, evaluated_at FROM losses WHERE {ORIGINAL} RETURNING id"
+        );
+        let values = params![checkpoint, from.name, from.recipe, to.name, to.recipe];
+        // A part-scored loss has no row here.
+        let Some(id) = self.rows(&sql, values, |row| row.get::<_, i64>(0))?.pop() else { return Ok(()) };
         let sql = format!(
             "INSERT INTO unit_nats SELECT ?4, nats FROM losses JOIN unit_nats ON loss_id = id WHERE {ORIGINAL}"
         );
@@ -90,19 +107,22 @@ impl Store {
     }
 
     /// Under every key, present or past.
-    pub(super) fn losses(&self, run: RunId) -> Result<BTreeMap<SetKey, Vec<(CheckpointId, Loss)>>> {
+    pub(super) fn losses(&self, run: RunId) -> Result<BTreeMap<SetKey, BTreeMap<CheckpointId, Loss>>> {
         let sql = format!(
             "SELECT split, recipe, checkpoint_id, {FIGURES}
              FROM checkpoints CROSS JOIN losses ON checkpoint_id = checkpoints.id WHERE run_id = ?"
         );
-        let mut filed = BTreeMap::<SetKey, Vec<_>>::new();
+        let mut filed = BTreeMap::<SetKey, BTreeMap<_, _>>::new();
         self.rows(&sql, [run], |row| {
             let mut next = Columns::of(row);
             let key = SetKey { name: next.get()?, recipe: next.get()? };
             let checkpoint = next.get()?;
             let loss = Loss {
                 protocol: next.get()?,
+                part: None,
+                stage_losses: Vec::new(),
                 figures: Figures {
+                    share: 1.0,
                     documents: next.count()?,
                     tokens: next.count()?,
                     bytes: next.count()?,
@@ -119,15 +139,26 @@ impl Store {
                 device: next.get()?,
                 precision: next.get()?,
             };
-            filed.entry(key).or_default().push((checkpoint, loss));
+            filed.entry(key).or_default().insert(checkpoint, loss);
             Ok(())
         })?;
+        for StageRow { key, checkpoint, stage_losses, part } in self.stages(run)? {
+            let losses = filed.entry(key).or_default();
+            if let Some((figures, protocol, device, precision)) = part {
+                let part = Some(figures.clone().into());
+                losses.insert(checkpoint, Loss { protocol, figures, part, stage_losses, device, precision });
+            } else if let Some(whole) = losses.get_mut(&checkpoint) {
+                whole.stage_losses = stage_losses;
+            }
+        }
         Ok(filed)
     }
 
     pub(super) fn protocols(&self, run: RunId) -> Result<Vec<(Protocol, ProtocolRecord)>> {
         let sql = "SELECT protocol, text_hash, context, chance_loss FROM protocols WHERE protocol IN (
-                       SELECT protocol FROM checkpoints CROSS JOIN losses ON checkpoint_id = checkpoints.id WHERE run_id = ?)";
+                       SELECT protocol FROM checkpoints CROSS JOIN losses ON checkpoint_id = checkpoints.id WHERE run_id = ?1
+                       UNION
+                       SELECT protocol FROM checkpoints CROSS JOIN stages ON checkpoint_id = checkpoints.id WHERE run_id = ?1)";
         self.rows(sql, [run], |row| {
             let mut next = Columns::of(row);
             Ok((
@@ -148,15 +179,10 @@ impl Store {
                    WHERE checkpoint_id = ? AND split = ? AND recipe = ?";
         let mut rows = self.rows(sql, params![checkpoint, set.name, set.recipe], |row| {
             let shape: Vec<(usize, u64, u64, u64)> = Columns::of(row).json()?;
-            let nats: Vec<u8> = row.get(1)?;
-            let unit = |((document, tokens, bytes, characters), nats): (_, &[u8; 8])| Unit {
-                document,
-                nats: f64::from_le_bytes(*nats),
-                tokens,
-                bytes,
-                characters,
-            };
-            Ok(shape.into_iter().zip(nats.as_chunks().0).map(unit).collect())
+            let Reals(nats) = row.get(1)?;
+            let unit =
+                |((document, tokens, bytes, characters), nats)| Unit { document, nats, tokens, bytes, characters };
+            Ok(shape.into_iter().zip(nats).map(unit).collect())
         })?;
         rows.pop().context("a loss has no units")
     }

@@ -13,7 +13,7 @@ use crate::record::{AnyPath, CheckpointId, RunId, State};
 use crate::{control, files};
 
 /// The present format.
-pub const FORMAT: usize = 2;
+pub const FORMAT: usize = 3;
 
 impl Store {
     pub(super) fn migrate(&self, from: usize) -> Result<()> {
@@ -25,6 +25,12 @@ impl Store {
             }
             if from < 2 {
                 self.execute_batch(include_str!("schema-2.sql"))?;
+            }
+            if from < 3 {
+                self.execute_batch(include_str!("schema-3.sql"))?;
+            }
+            // This reads whole histories, so it needs the present tables.
+            if from < 2 {
                 self.convert_conditions_of_format_1()?;
             }
             self.pragma("user_version", FORMAT as u32)

@@ -8,6 +8,7 @@ mod migration;
 mod opening;
 mod records;
 mod runs;
+mod stages;
 mod tasks;
 
 use std::fs::File;

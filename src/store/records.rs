@@ -10,7 +10,8 @@ use super::columns::Columns;
 use crate::control::{Listing, Records};
 use crate::history::{Change, History, Leftover, SetKey, Stored};
 use crate::record::{
-    AnyPath, CheckpointId, Continuation, Fingerprint, Logged, RunId, Sample, SampleKey, Stamp, TrainerSettings, Unit,
+    AnyPath, CheckpointId, Continuation, Fingerprint, Logged, RunId, Sample, SampleKey, Sliced, Stage, Stamp,
+    TrainerSettings, Unit,
 };
 
 impl Store {
@@ -26,9 +27,9 @@ impl Store {
             Change::Sets(sets) => self.set_sets(run, sets),
             Change::Tasks(tasks) => self.set_tasks(run, tasks),
             Change::Sample(key, sample) => self.add_sample(run, *key, sample),
-            Change::Loss { checkpoint, set, loss, about, units } => {
-                self.add_protocol(run, set.sample_key, loss.protocol, about, units)?;
-                self.add_loss(*checkpoint, &set.key, loss, units)
+            Change::Loss { checkpoint, set, loss, about, sliced } => {
+                self.add_protocol(run, set.sample_key, loss.protocol, about, &sliced.slicing)?;
+                self.add_loss(*checkpoint, &set.key, loss, sliced)
             }
             Change::CarriedLoss { checkpoint, from, to } => self.carry_loss(*checkpoint, from, to),
             Change::Generations { checkpoint, decoding, entries, computed } => {
@@ -116,8 +117,16 @@ impl Records for Store {
         self.continuations(checkpoint)
     }
 
-    fn units(&self, checkpoint: CheckpointId, set: &SetKey) -> Result<Vec<Unit>> {
-        self.loss_units(checkpoint, set)
+    fn units(&self, checkpoint: CheckpointId, set: &SetKey, stage: Stage) -> Result<Vec<Unit>> {
+        if stage == Stage::WHOLE {
+            return self.loss_units(checkpoint, set);
+        }
+        let sliced = self.loss_slices(checkpoint, set)?.filter(|sliced| sliced.stage() >= Some(stage));
+        Ok(sliced.context("a loss from an earlier version has no part in common with a part-scored one")?.units(stage))
+    }
+
+    fn slices(&self, checkpoint: CheckpointId, set: &SetKey) -> Result<Option<Sliced>> {
+        self.loss_slices(checkpoint, set)
     }
 
     fn commit(&self, changes: &[(RunId, Vec<Change>)]) -> Result<()> {

@@ -82,16 +82,19 @@ impl Store {
             format!(
                 "DELETE FROM task_outcomes WHERE result_id IN (SELECT id FROM task_results WHERE {ITS_CHECKPOINTS})"
             ),
+            format!("DELETE FROM slice_nats WHERE stage_id IN (SELECT id FROM stages WHERE {ITS_CHECKPOINTS})"),
+            format!("DELETE FROM stages WHERE {ITS_CHECKPOINTS}"),
             format!("DELETE FROM losses WHERE {ITS_CHECKPOINTS}"),
             format!("DELETE FROM task_results WHERE {ITS_CHECKPOINTS}"),
             format!("DELETE FROM generations WHERE {ITS_CHECKPOINTS}"),
             format!("DELETE FROM trainer_log WHERE {ITS_CHECKPOINTS}"),
             "DELETE FROM protocols WHERE sample_id IN (SELECT id FROM samples WHERE run_id = ?1)
-             AND protocol NOT IN (SELECT protocol FROM losses)"
+             AND protocol NOT IN (SELECT protocol FROM losses UNION SELECT protocol FROM stages)"
                 .into(),
             // Runs that were scored on the same tokens share the sample of the first of them.
             "UPDATE samples SET sample_key = NULL, run_id = (
-                 SELECT checkpoints.run_id FROM protocols JOIN losses USING (protocol)
+                 SELECT checkpoints.run_id FROM protocols
+                 JOIN (SELECT protocol, checkpoint_id FROM losses UNION SELECT protocol, checkpoint_id FROM stages) USING (protocol)
                  JOIN checkpoints ON checkpoints.id = checkpoint_id WHERE sample_id = samples.id)
              WHERE run_id = ?1 AND id IN (SELECT sample_id FROM protocols)"
                 .into(),

@@ -23,6 +23,7 @@ pub fn wanted(settings: &Settings) -> Result<Option<Sheet>> {
         path => Some(Sheet {
             prompts: path.as_deref().map(|path| parse(&files::read_text(path)?, path)).transpose()?,
             done: Vec::new(),
+            drafts: Default::default(),
         }),
     })
 }

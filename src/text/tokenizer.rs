@@ -111,6 +111,15 @@ impl Tokenizer {
         Self::new(vocabulary, origin, folder, &[&generation, config])
     }
 
+    /// GPT-2's, with the plainest of chat templates.
+    pub fn stand_in() -> Result<Self> {
+        let origin = "GPT-2's, only to count the tokens, since none was found";
+        let source = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<|endoftext|>{% endfor %}\
+                      {% if add_generation_prompt %}assistant:{% endif %}";
+        let chat = Chat::Template { source: source.into(), environment: Default::default(), variables: Map::new() };
+        Ok(Self { chat: Some(chat), ..Self::new(Vocabulary::gpt2()?, origin.into(), None, &[])? })
+    }
+
     /// `configs` are the model's, which may give ids where the tokenizer's files give no names.
     fn new(vocabulary: Vocabulary, origin: String, folder: Option<&Path>, configs: &[&Value]) -> Result<Self> {
         let read =

@@ -31,6 +31,12 @@ impl Window {
         let last = tokens.len() - 1;
         Self { input: tokens[..last].to_vec(), rows: (from - 1..last).collect(), targets: tokens[from..].to_vec() }
     }
+
+    /// Scores its first `count` targets, at least one, exactly as the whole window does.
+    pub fn opening(&self, count: usize) -> Self {
+        let (rows, targets) = (self.rows[..count].to_vec(), self.targets[..count].to_vec());
+        Self { input: self.input[..=rows[count - 1]].to_vec(), rows, targets }
+    }
 }
 
 /// Bytes and code points, also of text whose edges cut a character.

@@ -25,10 +25,21 @@ pub struct Verdict {
     pub reason: String,
     /// The step with the lowest validation loss so far, among those whose losses are all finite.
     pub best_step: Option<u64>,
+    /// Whether it would be an alert, or another one, if what has been scored so far held for the rest of the sample.
+    pub is_in_doubt: bool,
 }
 
-/// The standard error of the difference in validation loss between two steps, where known.
-pub type PairedError<'a> = &'a mut dyn FnMut(u64, u64) -> Option<f64>;
+/// What sampling leaves unknown of the difference between two validation losses. Zeros stand for nothing known.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sampling {
+    /// Its standard error on the whole sample.
+    pub error: f64,
+    /// How much of it may go when the rest of the sample has been scored.
+    pub doubt: f64,
+}
+
+/// For the losses at two steps.
+pub type SamplingOf<'a> = &'a mut dyn FnMut(u64, u64) -> Sampling;
 
 /// Takes a run's points in step order. Each verdict rests on its point and those before it.
 #[derive(Clone)]
@@ -45,6 +56,7 @@ pub struct Judge {
     streaks: [usize; 3],
     /// The last verdict that finite losses gave.
     last: (State, String),
+    is_in_doubt: bool,
     /// What is known of the run from losses that cannot be compared with these: its noise, and how many more it had.
     recalled_noise: f64,
     unseen: usize,
@@ -80,6 +92,7 @@ impl Judge {
             lowest_train: f64::INFINITY,
             streaks: [0; 3],
             last: (State::Unknown, "there is no validation loss".into()),
+            is_in_doubt: false,
             recalled_noise: 0.0,
             unseen: 0,
         }
@@ -96,7 +109,8 @@ impl Judge {
         self.points.get(self.best).map(|best| best.step)
     }
 
-    pub fn next(&mut self, point: Point, paired_error: PairedError) -> Verdict {
+    pub fn next(&mut self, point: Point, sampling: SamplingOf) -> Verdict {
+        self.is_in_doubt = false;
         let not_finite = [("validation", point.val), ("training", point.train)]
             .into_iter()
             .find(|(_, loss)| loss.is_some_and(|loss| !loss.is_finite()));
@@ -114,24 +128,19 @@ impl Judge {
                 self.vals.push(val);
                 self.best = if val < self.vals[self.best] { self.vals.len() - 1 } else { self.best };
                 let noise = noise::level(&self.vals).max(self.recalled_noise);
-                self.last = self.rise(point, val, noise, paired_error).unwrap_or_else(|| self.trend(point, val, noise));
+                self.last = self.rise(point, val, noise, sampling).unwrap_or_else(|| self.trend(point, val, noise));
             }
             self.last.clone()
         };
-        Verdict { state, reason, best_step: self.best_step() }
+        Verdict { state, reason, best_step: self.best_step(), is_in_doubt: self.is_in_doubt }
     }
 
     /// The state of a run that is above its best; none if it is not.
-    fn rise(&mut self, now: Point, val: f64, noise: f64, paired_error: PairedError) -> Option<(State, String)> {
+    fn rise(&mut self, now: Point, val: f64, noise: f64, sampling: SamplingOf) -> Option<(State, String)> {
         let (limits, best, best_val) = (self.thresholds, self.points[self.best], self.vals[self.best]);
         let rise = change(best_val, val);
-        let counted = if rise >= limits.rise / 2.0
-            && paired_error(now.step, best.step).is_none_or(|error| val - best_val > error)
-        {
-            rise
-        } else {
-            0.0
-        };
+        let sampling = if rise >= limits.rise / 2.0 { sampling(now.step, best.step) } else { Sampling::default() };
+        let counted = if val - best_val > sampling.error { rise } else { 0.0 };
         let train_change = best.train.zip(now.train).map(|(then, now)| change(then, now));
         let train_blew_up = now.train.is_some_and(|train| train > 1.5 * self.lowest_train)
             && train_change.is_some_and(|change| change > 0.0);
@@ -145,36 +154,40 @@ impl Judge {
         let [above, high, blown] = self.streaks;
 
         let stands_out = above > 0 && noise::rise_stands_out(&self.vals, self.best, noise, self.unseen);
-        let train_fell = train_change.is_some_and(|change| change < -limits.train_fall);
+        let is_real = stands_out && !noise::rests_on_a_lucky_low(&self.vals, self.best, limits.rise);
+        let train_fell_by = |share: f64| train_change.is_some_and(|change| change < -share);
         // A state holds until the rise is under half of what began it. One noisy loss does not end an alert.
         let holds = |state: State, threshold: f64| self.last.0 == state && rise >= threshold / 2.0;
-        let state = if blown >= MAX_SPIKE_LENGTH
-            || blown >= 2 && !noise::has_eased(&self.vals, self.best, 1)
-            || holds(State::Diverged, limits.diverged)
-        {
-            State::Diverged
-        } else if stands_out && train_fell && (above >= 2 || counted > limits.sharp_rise)
-            || holds(State::Overfitting, limits.rise)
-        {
-            State::Overfitting
-        } else if stands_out && high >= 3 && !noise::is_recovering(&self.vals, self.best)
-            || holds(State::ValRising, limits.val_rising)
-        {
-            State::ValRising
-        } else if stands_out || holds(State::AboveBest, limits.rise.max(4.0 * noise)) {
-            State::AboveBest
-        } else {
-            return None;
+        let is_lasting = || high >= 3 && !noise::is_recovering(&self.vals, self.best);
+        let alert_at = |sure: f64| {
+            let has_blown_up = blown >= MAX_SPIKE_LENGTH || blown >= 2 && !noise::has_eased(&self.vals, self.best, 1);
+            let has_risen = above >= 2 && sure > limits.rise || sure > limits.sharp_rise;
+            let stays_high = is_real && sure > limits.val_rising && is_lasting();
+            if has_blown_up && sure > limits.diverged || holds(State::Diverged, limits.diverged) {
+                Some(State::Diverged)
+            } else if is_real && has_risen && train_fell_by(limits.train_fall)
+                || stays_high && train_fell_by(limits.train_fall / 3.0)
+                || holds(State::Overfitting, limits.rise)
+            {
+                Some(State::Overfitting)
+            } else {
+                (stays_high || holds(State::ValRising, limits.val_rising)).then_some(State::ValRising)
+            }
         };
-        Some((
-            state,
-            format!(
-                "validation loss is {} above its best at step {}{}",
-                percent(rise),
-                best.step,
-                meanwhile(train_change)
-            ),
-        ))
+        let alert = alert_at(counted - sampling.doubt / best_val.abs().max(f64::MIN_POSITIVE));
+        let is_in_doubt = sampling.doubt > 0.0 && alert_at(counted) != alert;
+        // A short run has not shown its noise, and its trend is all in the steep start.
+        let has_turned = rise > limits.rise && self.vals.len() <= noise::SHORT_RUN;
+        let is_above = stands_out || has_turned || holds(State::AboveBest, limits.rise.max(4.0 * noise));
+        self.is_in_doubt = is_in_doubt;
+        let state = alert.or(is_above.then_some(State::AboveBest))?;
+        let reason = format!(
+            "validation loss is {} above its best at step {}{}",
+            percent(rise),
+            best.step,
+            meanwhile(train_change)
+        );
+        Some((state, reason))
     }
 
     /// The state of a run that is at or near its best, from the last fifth of its steps and at least three points.
@@ -209,13 +222,17 @@ impl Judge {
         } else {
             State::Plateau
         };
+        let (rise, best) = (change(self.vals[self.best], val), self.points[self.best].step);
+        let above = (rise > limits.rise)
+            .then(|| format!("; it is {} above its best at step {best}, which may be noise", percent(rise)));
         (
             state,
             format!(
-                "validation loss {} since step {}, to {val:.4}{}",
+                "validation loss {} since step {}, to {val:.4}{}{}",
                 moved(val_change),
                 then.step,
-                meanwhile(train_change)
+                meanwhile(train_change),
+                above.unwrap_or_default()
             ),
         )
     }

@@ -10,7 +10,7 @@ const WINDOW: usize = 100;
 const SPANS: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
 
 /// With up to this many losses, noise has had few chances to look like a rise.
-const SHORT_RUN: f64 = 20.0;
+pub const SHORT_RUN: usize = 20;
 const MAX_DEVIATIONS: f64 = 13.0;
 
 /// The standard deviation of the losses around their trend, as a share of the loss.
@@ -36,7 +36,8 @@ pub fn rise_stands_out(losses: &[f64], best: usize, noise: f64, unseen: usize) -
     let (count, age) = (losses.len(), losses.len() - 1 - best);
     // The best of many noisy losses is a lucky one, and each later loss is another chance of an unlucky one.
     let (later_chances, all_chances) = ((1 + age + unseen) as f64, (count + unseen) as f64);
-    let deviations = (later_chances.log2() + 2.0 * (all_chances / SHORT_RUN).max(1.0).log2()).min(MAX_DEVIATIONS);
+    let deviations =
+        (later_chances.log2() + 2.0 * (all_chances / SHORT_RUN as f64).max(1.0).log2()).min(MAX_DEVIATIONS);
     SPANS.into_iter().filter(|&span| span <= age && 2 * span <= count).any(|span| {
         let mean = |start: usize| losses[start..start + span].iter().sum::<f64>() / span as f64;
         let around_best = ((best + 1).saturating_sub(span)..=best.min(count - 2 * span)).map(mean).reduce(f64::min);
@@ -44,6 +45,14 @@ pub fn rise_stands_out(losses: &[f64], best: usize, noise: f64, unseen: usize) -
         around_best
             .is_some_and(|lowest| change(lowest, mean(count - span)) > deviations * noise / (span as f64).powf(0.25))
     })
+}
+
+/// Whether the best loss is a dip: a third of the fall into it was undone at once, and without it the latest would be no
+/// rise of this size. A run's first loss has none before it to look lucky beside.
+pub fn rests_on_a_lucky_low(losses: &[f64], best: usize, rise: f64) -> bool {
+    let lowest = |some: &[f64]| some.iter().copied().fold(f64::INFINITY, f64::min);
+    let (before, after, latest) = (lowest(&losses[..best]), lowest(&losses[best + 1..]), losses[losses.len() - 1]);
+    3.0 * (losses[best + 1] - losses[best]) > before - losses[best] && change(before.min(after), latest) <= rise
 }
 
 /// Whether a loss that jumped is on its way back down: a tenth of its rise has gone within the later half of the time since its peak.

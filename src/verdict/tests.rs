@@ -1,4 +1,4 @@
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 
 use super::*;
@@ -11,7 +11,11 @@ fn judge(curve: impl IntoIterator<Item = (f64, f64)>, interval: u64, paired_erro
         train: Some(train),
         val: Some(val),
     };
-    curve.into_iter().zip(1..).map(|pair| judge.next(point(pair), &mut |_, _| paired_error)).collect()
+    curve
+        .into_iter()
+        .zip(1..)
+        .map(|pair| judge.next(point(pair), &mut |_, _| Sampling { error: paired_error.unwrap_or(0.0), doubt: 0.0 }))
+        .collect()
 }
 
 fn states(train: &[f64], val: &[f64]) -> Vec<State> {
@@ -80,7 +84,42 @@ fn an_alert_does_not_flap_at_its_threshold() {
 fn a_rise_within_its_paired_error_does_not_count() {
     let curve = [(3.0, 3.0), (2.0, 2.0), (1.5, 2.02), (1.2, 2.04)];
     assert_eq!(judge(curve, 1, Some(0.01))[3].state, Overfitting);
-    assert_eq!(judge(curve, 1, Some(0.05))[3].state, GapWidening);
+    assert_eq!(judge(curve, 1, Some(0.05))[3].state, AboveBest);
+}
+
+#[test]
+fn a_part_scored_rise_is_an_alert_only_beyond_its_doubt() {
+    let last = |doubt: f64| {
+        let mut judge = Judge::new(Thresholds::default(), true);
+        let curve = [(3.0, 3.0), (2.0, 2.0), (1.5, 2.02), (1.2, 2.04)].into_iter().zip(1..);
+        let each = curve.map(|((train, val), step)| {
+            judge.next(Point { step, train: Some(train), val: Some(val) }, &mut |_, _| Sampling { error: 0.001, doubt })
+        });
+        each.fold(None, |_, verdict| Some((verdict.state, verdict.is_in_doubt))).unwrap()
+    };
+    assert_eq!([0.02, 0.035, f64::INFINITY].map(last), [(Overfitting, false), (AboveBest, true), (AboveBest, true)]);
+}
+
+#[test]
+fn one_lucky_low_among_ordinary_losses_is_no_alert() {
+    let train: Vec<_> = (0..16).map(|at| 3.0 * 0.9f64.powi(at)).collect();
+    for (lucky, depth, pace) in [(1, 0.08, 0.01), (4, 0.03, 0.005), (6, 0.1, 0.015), (9, 0.06, 0.0)] {
+        let val: Vec<_> =
+            (0..16).map(|at| 3.0 * (1.0 - pace * f64::from(at) - f64::from(at == lucky) * depth)).collect();
+        assert!(!states(&train, &val).into_iter().any(State::alerts), "{val:?}");
+    }
+}
+
+#[test]
+fn a_loss_that_has_just_turned_upward_is_not_improving() {
+    let last = judge([(1.3, 1.29), (0.9, 0.927), (0.8, 0.942)], 1, Some(0.05)).pop().unwrap();
+    assert_eq!(last.state, AboveBest);
+    assert!(last.reason.starts_with("validation loss is 1.6% above its best at step 2"), "{}", last.reason);
+}
+
+#[test]
+fn a_lasting_rise_is_overfitting_though_training_loss_falls_little() {
+    assert_eq!(states(&[2.1, 2.0, 1.99, 1.98, 1.96], &[2.1, 2.0, 2.05, 2.1, 2.15]).pop(), Some(Overfitting));
 }
 
 #[test]
@@ -115,5 +154,5 @@ fn flat_validation_is_a_plateau_or_a_widening_gap() {
     assert_eq!(states(&[2.0; 3], &[2.0, 1.999, 1.998])[2], Plateau);
     assert_eq!(states(&[2.0, 1.9, 1.8], &[2.0, 1.999, 1.998])[2], GapWidening);
     let no_val = Point { step: 1, train: Some(1.0), val: None };
-    assert_eq!(Judge::new(Thresholds::default(), true).next(no_val, &mut |_, _| None).state, Unknown);
+    assert_eq!(Judge::new(Thresholds::default(), true).next(no_val, &mut |_, _| Sampling::default()).state, Unknown);
 }

@@ -103,6 +103,11 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// One that is on no disk, and reads as zeros.
+    pub fn imagined(dtype: Dtype, shape: &[usize]) -> Self {
+        Self { dtype, shape: shape.to_vec(), chunks: Vec::new() }
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }

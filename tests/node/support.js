@@ -46,7 +46,7 @@ export class Scene {
   /** Resolves to the daemon's address. */
   watch(config) {
     this.write("watch.yaml", JSON.stringify(config));
-    const daemon = this.start(process.env.STEPWATCH, "watch", "--config", "watch.yaml", "--state", "state", "--listen", "127.0.0.1:0");
+    const daemon = this.start(process.env.STEPWATCH, "watch", "--config", "watch.yaml", "--state", "state", "--listen", "127.0.0.1:0", "--cpu-share", "0");
     return waitFor("the daemon to listen", () => {
       if (daemon.exitCode !== null) throw new Error(daemon.log);
       return daemon.log.match(/http:\/\/([^/]+)/)?.[1];

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rand::Rng;
+use rand::RngExt;
 use stepwatch::control::*;
-use stepwatch::fault::{Cause, Fault};
 use stepwatch::history::Notice;
-use stepwatch::job::{Event, Job, Weights as Identified};
+use stepwatch::job::Job;
 use stepwatch::record::*;
 
-use crate::trainer::{Measure, Weights};
+use crate::worker::Worker;
 use crate::world::{Happening, Outcome, World};
 
 /// One life of the daemon. Whatever it has under way dies with it.
@@ -40,13 +39,13 @@ pub enum Step {
     Look,
     Arrives(Input),
     Read(AttemptId, Box<Job>),
-    Score(AttemptId, Box<Job>, Weights),
+    Score(AttemptId, Box<Worker>),
     Chore(RunId),
     Deliver(RunId, Delivery, Box<Notice>),
 }
 
 impl World {
-    fn soon(&mut self, seconds: f64, step: Step) {
+    pub fn soon(&mut self, seconds: f64, step: Step) {
         if let Some(life) = self.daemon.as_ref().map(|daemon| daemon.life) {
             self.after(seconds, Happening::Daemon(life, step));
         }
@@ -163,6 +162,7 @@ impl World {
             }
             Effect::Start(attempt, job) => {
                 daemon.workers.insert(attempt);
+                self.check_the_claim(&job)?;
                 self.soon(0.05, Step::Read(attempt, job));
             }
             Effect::Stop(attempt) => _ = daemon.workers.remove(&attempt),
@@ -193,8 +193,8 @@ impl World {
             {
                 Ok(())
             }
-            Step::Read(attempt, job) => self.read_weights(attempt, job),
-            Step::Score(attempt, job, weights) => self.score(attempt, &job, weights),
+            Step::Read(attempt, job) => self.start_worker(attempt, job),
+            Step::Score(attempt, worker) => self.score(attempt, worker),
             Step::Chore(run) => {
                 let order = self.daemon.as_mut().unwrap().chores.remove(&run).unwrap();
                 let stock = self.keep(&order, false)?;
@@ -235,58 +235,6 @@ impl World {
         }
     }
 
-    fn read_weights(&mut self, attempt: AttemptId, job: Box<Job>) -> Outcome {
-        let Some((weights, is_copy)) = self.read(&job.model.path, job.model.stamp) else {
-            return self.turn(Some(Input::Ended(attempt, Some(Fault::new(Cause::Changed, "it has changed")))));
-        };
-        if is_copy && self.named_best.keys().any(|(_, named)| *named == weights) {
-            self.tally.count("rescored from a copy");
-        }
-        let found = Identified {
-            path: job.model.path.clone(),
-            fingerprint: weights.fingerprint(),
-            content: ContentHash(weights.fingerprint().0),
-        };
-        let seconds =
-            if job.work.is_empty() { 0.01 } else { self.climate.scoring * self.random.random_range(0.8..1.2) };
-        self.soon(seconds, Step::Score(attempt, job, weights));
-        self.turn(Some(Input::Event(attempt, Event::Weights(found).into())))
-    }
-
-    fn score(&mut self, attempt: AttemptId, job: &Job, weights: Weights) -> Outcome {
-        // A checkpoint that kills every worker is given up, and nothing is promised of it.
-        let deaths = self.deaths.entry(weights).or_default();
-        if *deaths < 2 && !self.is_settling && self.random.random_bool(self.climate.death_chance) {
-            *deaths += 1;
-            self.tally.count("dead worker");
-            return self.turn(Some(Input::Ended(attempt, Some(Fault::new(Cause::Oom, "the worker was killed")))));
-        }
-        let mut losses = Vec::new();
-        for (split, sample) in job.losses() {
-            let measure = Measure::of(&split.path, split.size);
-            if sample.is_none() {
-                let sample = Sample { documents: Vec::new(), source_stamp: Stamp(0), in_training: None };
-                self.soon(
-                    0.0,
-                    Step::Arrives(Input::Event(attempt, Event::Frozen { sample_key: split.sample_key, sample }.into())),
-                );
-            }
-            let is_train = split.name == TRAIN;
-            let nats = if is_train { self.training_loss(weights) } else { self.true_loss(weights, measure) };
-            losses.push(Scored {
-                split: split.name.clone(),
-                protocol: if is_train { Protocol(measure.size) } else { measure.protocol() },
-                text_hash: String::new(),
-                context: 1,
-                precision: "f32".into(),
-                units: vec![Unit { document: 0, nats, tokens: 1, bytes: 1, characters: 1 }],
-            });
-        }
-        self.soon(0.0, Step::Arrives(Input::Event(attempt, Event::Losses(losses).into())));
-        self.soon(0.01, Step::Arrives(Input::Ended(attempt, None)));
-        Ok(())
-    }
-
     fn deliver(&mut self, run: RunId, delivery: Delivery, notice: &Notice) -> Outcome {
         let mut failure = None;
         if delivery == Delivery::Webhook {
@@ -301,6 +249,7 @@ impl World {
         } else if self.commands.insert(notice.id.clone()) {
             self.tell(|| "the command runs".into());
             self.tally.count("command");
+            self.tally.raise_to("saves before the command", self.tally.get("save"));
             if self.climate.command_stops_all && !self.is_settling {
                 self.trainer = None;
                 return self.kill_daemon(5.0);

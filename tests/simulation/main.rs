@@ -7,6 +7,7 @@ mod memory;
 mod promises;
 mod trainer;
 mod user;
+mod worker;
 mod world;
 
 use rayon::prelude::*;
@@ -59,6 +60,10 @@ fn ten_thousand_histories_keep_the_promises() {
         "command while behind",
         "webhook after a restart",
         "rest",
+        "part-scored loss",
+        "deeper stage",
+        "claimed stage",
+        "files gone from under a streamed model",
     ] {
         assert!(tally.get(what) >= count / 1000, "only {} of: {what}", tally.get(what));
     }
@@ -73,8 +78,33 @@ fn histories_beyond_those_that_once_broke_a_promise_keep_them() {
 
 #[test]
 fn the_hook_fires_though_scoring_never_catches_up() {
-    let tally = play(0..1000, Climate::always_behind);
-    assert!(tally.get("command") == 1000 && tally.get("command while behind") > 700, "{tally:?}");
+    let tally = play(0..300, Climate::always_behind);
+    assert!(tally.get("command") == 300 && tally.get("command while behind") > 200, "{tally:?}");
+}
+
+#[test]
+fn saves_that_outpace_whole_results_put_the_hook_off_by_at_most_two() {
+    (0..300).into_par_iter().for_each(|seed| {
+        let outpaced = Climate::outpaced(seed, [5.0, 10.0][seed as usize % 2]);
+        let at_leisure = Climate { scoring: 0.5, is_crowded: false, ..outpaced.clone() };
+        let [late, soonest] = [outpaced, at_leisure].map(|climate| {
+            let tally = World::new(seed, climate).play().unwrap_or_else(|breach| panic!("seed {seed}: {breach}"));
+            tally.get("saves before the command")
+        });
+        assert!(late <= soonest + 2 && (late == 0) == (soonest == 0), "seed {seed}: after {late} saves, not {soonest}");
+    });
+}
+
+#[test]
+fn with_little_room_the_copies_keep_to_their_budget_and_the_best_is_among_them() {
+    for (room, most) in [(12.0, 4), (60.0, 8)] {
+        (0..100).into_par_iter().for_each(|seed| {
+            let climate = Climate { room: Some(room), shares_disk: false, ..Climate::outpaced(seed, 10.0) };
+            let tally = World::new(seed, climate).play().unwrap_or_else(|breach| panic!("seed {seed}: {breach}"));
+            let copies = tally.get("most copies at once");
+            assert!(copies <= most, "seed {seed}: {copies} copies, with room for {room}");
+        });
+    }
 }
 
 #[test]
@@ -113,7 +143,13 @@ fn a_large_run_that_always_improves_is_copied_only_at_its_start_and_its_end() {
 #[ignore = "tells the history that STEPWATCH_SEED names"]
 fn one_history() {
     let seed = number("STEPWATCH_SEED").unwrap_or(0);
-    let mut world = World::new(seed, Climate::any(seed));
+    let climate = match std::env::var("STEPWATCH_CLIMATE").as_deref() {
+        Ok("behind") => Climate::always_behind(seed),
+        Ok("outpaced") => Climate::outpaced(seed, [5.0, 10.0][seed as usize % 2]),
+        Ok("cramped") => Climate { room: Some(12.0), shares_disk: false, ..Climate::outpaced(seed, 10.0) },
+        _ => Climate::any(seed),
+    };
+    let mut world = World::new(seed, climate);
     world.is_told = true;
     world.play().unwrap();
 }

@@ -14,7 +14,7 @@ use stepwatch::store::Store;
 struct Tables {
     runs: BTreeMap<RunId, Stored>,
     samples: BTreeMap<(RunId, SampleKey), Sample>,
-    units: BTreeMap<(CheckpointId, SetKey), Vec<Unit>>,
+    slices: BTreeMap<(CheckpointId, SetKey), Sliced>,
     dismissed: Vec<(PathBuf, Leftover)>,
 }
 
@@ -72,7 +72,6 @@ fn comparable(mut stored: Stored) -> String {
     stored.logs.sort_by_key(|(id, _)| *id);
     stored.samples.sort_by_key(|(key, _)| *key);
     stored.protocols.sort_by_key(|(protocol, _)| *protocol);
-    stored.losses.values_mut().for_each(|losses| losses.sort_by_key(|(id, _)| *id));
     format!("{stored:?}")
 }
 
@@ -87,7 +86,7 @@ impl Tables {
             }
             Change::DropRun => {
                 let gone = self.runs.remove(&run).map(|stored| stored.checkpoints).unwrap_or_default();
-                self.units.retain(|(id, _), _| gone.iter().all(|checkpoint| checkpoint.id != *id));
+                self.slices.retain(|(id, _), _| gone.iter().all(|checkpoint| checkpoint.id != *id));
                 self.samples.retain(|(of, _), _| *of != run);
             }
             _ => self.edit(run, change)?,
@@ -127,22 +126,21 @@ impl Tables {
                 ensure!(self.samples.insert((run, *key), sample.clone()).is_none(), "a sample frozen twice");
                 stored.samples.push((*key, SampleRecord { source_stamp: sample.source_stamp, in_training: None }));
             }
-            Change::Loss { checkpoint, set, loss, about, units } => {
+            Change::Loss { checkpoint, set, loss, about, sliced } => {
                 ensure!(self.samples.contains_key(&(run, set.sample_key)), "a loss with no sample");
-                ensure!(
-                    self.units.insert((*checkpoint, set.key.clone()), units.clone()).is_none(),
-                    "a loss stored twice"
-                );
+                self.slices.insert((*checkpoint, set.key.clone()), sliced.clone());
                 if stored.protocols.iter().all(|(known, _)| *known != loss.protocol) {
                     stored.protocols.push((loss.protocol, about.clone()));
                 }
-                stored.losses.entry(set.key.clone()).or_default().push((*checkpoint, loss.clone()));
+                let earlier = stored.losses.entry(set.key.clone()).or_default().insert(*checkpoint, loss.clone());
+                ensure!(earlier.is_none_or(|earlier| earlier.part.is_some()), "a whole loss stored twice");
             }
             Change::CarriedLoss { checkpoint, from, to } => {
-                let units = self.units[&(*checkpoint, from.clone())].clone();
-                ensure!(self.units.insert((*checkpoint, to.clone()), units).is_none(), "a loss carried twice");
-                let loss = stored.losses[from].iter().find(|(id, _)| id == checkpoint).unwrap().clone();
-                stored.losses.entry(to.clone()).or_default().push(loss);
+                let sliced = self.slices[&(*checkpoint, from.clone())].clone();
+                self.slices.insert((*checkpoint, to.clone()), sliced);
+                let loss = stored.losses[from][checkpoint].clone();
+                let earlier = stored.losses.entry(to.clone()).or_default().insert(*checkpoint, loss);
+                ensure!(earlier.is_none_or(|earlier| earlier.part.is_some()), "a whole loss carried twice");
             }
             Change::KeepRun => stored.run.forgetting = false,
             other => bail!("the model has no {other:?}"),
@@ -220,9 +218,18 @@ impl Records for Database {
         Ok(Vec::new())
     }
 
-    fn units(&self, checkpoint: CheckpointId, set: &SetKey) -> Result<Vec<Unit>> {
-        let modelled = self.tables.borrow().units[&(checkpoint, set.clone())].clone();
-        self.real.iter().for_each(|(store, _)| assert_eq!(store.units(checkpoint, set).unwrap(), modelled));
+    fn units(&self, checkpoint: CheckpointId, set: &SetKey, stage: Stage) -> Result<Vec<Unit>> {
+        let modelled = self.tables.borrow().slices[&(checkpoint, set.clone())].units(stage);
+        self.real.iter().for_each(|(store, _)| assert_eq!(store.units(checkpoint, set, stage).unwrap(), modelled));
+        Ok(modelled)
+    }
+
+    fn slices(&self, checkpoint: CheckpointId, set: &SetKey) -> Result<Option<Sliced>> {
+        let modelled = self.tables.borrow().slices.get(&(checkpoint, set.clone())).cloned();
+        let nats = |sliced: Option<Sliced>| sliced.map(|sliced| sliced.nats);
+        if let Some((store, _)) = &self.real {
+            assert_eq!(nats(store.slices(checkpoint, set)?), nats(modelled.clone()));
+        }
         Ok(modelled)
     }
 

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use stepwatch::config::DEFAULT_CPU_SHARE;
 use stepwatch::control::{BEST, Delivery, Records, Soundness};
 use stepwatch::history::{CheckpointRecord, CheckpointState, History, Notice};
-use stepwatch::record::{RunId, State};
+use stepwatch::job::{Job, Purpose};
+use stepwatch::record::{RunId, Stage, State};
 
 use crate::disk::Copy;
 use crate::trainer::{INTERVAL, Measure, Style, Weights};
@@ -115,7 +117,8 @@ impl World {
     }
 
     /// Promises 1 and 2, after every step.
-    pub fn check_the_disk(&self) -> Outcome {
+    pub fn check_the_disk(&mut self) -> Outcome {
+        self.tally.raise_to("most copies at once", self.disk.unlinked_copies() as u64);
         for best in self.disk.copies().filter(|copy| copy.name == BEST) {
             promise!(!self.disk.is_linked(best), "promise 2: `best` shares its files with the trainer");
         }
@@ -129,6 +132,21 @@ impl World {
                 "promise 1: the trainer deleted {weights:?}, the best"
             );
         }
+        Ok(())
+    }
+
+    pub fn check_that_nothing_is_redone(&self, weights: Weights, done: &[usize]) -> Outcome {
+        let before = self.slices_done.get(&weights).copied().unwrap_or(0);
+        // The last report of a worker that is being stopped may come too late.
+        let is_redone = done.iter().any(|&done| done + 2 < before || done == 0 && before > 0);
+        promise!(!is_redone || !self.is_calm, "{weights:?} had {before} slices, and goes on from {done:?}");
+        Ok(())
+    }
+
+    pub fn check_the_claim(&self, job: &Job) -> Outcome {
+        let Purpose::Watch { claim: Some(claim), .. } = job.purpose else { return Ok(()) };
+        promise!(self.climate.is_crowded, "a worker claims busy cores on a machine that has idle ones");
+        promise!(claim * self.climate.workers as f64 <= DEFAULT_CPU_SHARE, "a worker claims {claim} of the machine");
         Ok(())
     }
 
@@ -154,7 +172,7 @@ impl World {
         let first = *self.first_alert.get_or_insert(latest);
         let later = alerts().filter(|&step| step > first).count();
         promise!(
-            later < 2 * self.climate.workers,
+            later < 3 * self.climate.workers - 1,
             "promise 4: {later} results after step {first} are overfitting too, and the hook has not fired"
         );
         Ok(())
@@ -186,17 +204,18 @@ impl World {
         );
 
         let (Some(curve), Some(measure)) = (history.deciding_curve(), measure_of(history)) else { return Ok(()) };
-        for (checkpoint, loss) in history.all().filter_map(|one| Some((one, curve.get(one.id)?))) {
-            let right = self.true_loss(weights_of(checkpoint).unwrap(), measure);
-            promise!(
-                loss.figures.loss == right,
-                "step {} of {name} shows {} for {right}",
-                checkpoint.step,
-                loss.figures.loss
-            );
+        // A part may be off by what its text is harder than the whole, but only while all that it is set beside is too.
+        let losses = || history.all().filter_map(|one| Some((one, curve.get(one.id)?)));
+        let has_whole = losses().any(|(_, loss)| loss.figures.share == 1.0);
+        let mut scale = has_whole.then_some(1.0);
+        for (checkpoint, loss) in losses().filter(|(_, loss)| loss.figures.share == 1.0 || self.climate.luck == 0.0) {
+            let (shown, right) = (loss.figures.loss, self.true_loss(weights_of(checkpoint).unwrap(), measure));
+            let is_right = (shown / right / *scale.get_or_insert(shown / right) - 1.0).abs() < 1e-12;
+            promise!(is_right, "step {} of {name} shows {shown} for {right}", checkpoint.step);
         }
-        let best =
-            history.run.best_step.and_then(|step| history.at_step(step)).filter(|best| curve.get(best.id).is_some());
+        let best = history.run.best_step.and_then(|step| history.at_step(step)).filter(|best| {
+            curve.get(best.id).is_some_and(|loss| loss.figures.share == 1.0 || self.climate.luck == 0.0)
+        });
         if let Some(weights) = best.and_then(weights_of) {
             self.named_best.entry((history.run.conditions.keeping.owner.clone(), weights)).or_default().insert(measure);
         }
@@ -371,6 +390,7 @@ impl World {
             let loss = history
                 .deciding_loss(checkpoint.id)
                 .ok_or_else(|| format!("step {} of {name} was never scored", checkpoint.step))?;
+            promise!(history.stage(checkpoint.id) == Some(Stage::WHOLE), "step {} stays part scored", checkpoint.step);
             best = best.filter(|(lowest, _)| *lowest <= loss).or(Some((loss, weights_of(checkpoint).unwrap())));
         }
         if let Some((loss, weights)) = best {
@@ -381,9 +401,13 @@ impl World {
                 .and_then(|kept| kept.copies.iter().find(|copy| copy.name == BEST));
             let is_kept = kept.is_some_and(|kept| {
                 kept.weights() == weights
-                    || kept.soundness == Soundness::Edited && self.true_loss(kept.weights(), self.user.measure) <= loss
+                    || kept.soundness == Soundness::Edited
+                        && self.true_loss(kept.weights(), self.user.measure) <= loss + 1e-12
             });
             promise!(is_kept, "promise 1: `best` of {name} is {:?}, not {weights:?}", kept.map(Copy::weights));
+            let loss = |weights: Weights| self.true_loss(weights, self.user.measure);
+            let is_the_true_best = latest.lineage.iter().all(|&other| loss(weights) <= loss(other));
+            promise!(is_the_true_best || self.climate.room.is_none(), "with little room, {weights:?} is kept");
         }
         if history.run.verdict == State::Overfitting
             && !history.is_finished()

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use rand::Rng;
+use rand::RngExt;
 use stepwatch::record::{Fingerprint, Logged};
 
 use crate::disk::File;

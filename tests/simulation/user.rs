@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rand::Rng;
+use rand::RngExt;
 use rand::seq::IteratorRandom;
 use stepwatch::config::*;
 use stepwatch::control::*;
@@ -81,6 +81,7 @@ impl User {
             hook: Some(Hook { command: vec!["scancel".into()], webhook: Some("a webhook".into()), ..Hook::default() }),
             group: None,
             keep_dir: Some(if self.keeps_among_runs { "/nowhere".into() } else { self.state.join("kept") }),
+            cpu_share: DEFAULT_CPU_SHARE,
             tensorboard: false,
             stall_seconds: None,
             timeout: Duration::from_secs(3600),

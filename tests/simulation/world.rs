@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
+use stepwatch::config::DEFAULT_CPU_SHARE;
 
 use crate::daemon::{Daemon, Step};
 use crate::disk::Disk;
@@ -29,6 +30,14 @@ pub struct Climate {
     pub gap: f64,
     pub scoring: f64,
     pub workers: usize,
+    /// By what share a token may be easier or harder for some weights than for others.
+    pub luck: f64,
+    /// Whether a worker needs the checkpoint's files to the end.
+    pub is_streamed: bool,
+    /// Whether the trainer leaves no core idle.
+    pub is_crowded: bool,
+    /// How many checkpoints would fill the disk of the copies, if that is few.
+    pub room: Option<f64>,
     pub shares_disk: bool,
     pub keeps_among_runs: bool,
     pub has_file_events: bool,
@@ -77,12 +86,30 @@ impl Climate {
             refusal_chance: pick(random, &[0.0, 0.7]),
             command_stops_all: is_rough && random.random_bool(0.3),
             has_real_database: false,
+            luck: 0.0,
+            is_streamed: random.random_bool(0.2),
+            is_crowded: random.random_bool(0.1),
+            room: None,
         }
     }
 
     pub fn always_behind(seed: u64) -> Self {
         let calm = Self::any(5 * seed);
-        Self { overfits: true, finishes: false, saves: 30, scoring: 9.0 * calm.workers as f64, ..calm }
+        Self {
+            overfits: true,
+            finishes: false,
+            saves: 30,
+            scoring: 640.0 * calm.workers as f64,
+            is_crowded: false,
+            ..calm
+        }
+    }
+
+    /// A large model under `save_total_limit=2`, which saves so many times in the time that one whole result takes.
+    pub fn outpaced(seed: u64, times: f64) -> Self {
+        let calm = Self { style: Style::Logged, limit: Some(2), finishes: false, workers: 1, ..Self::any(5 * seed) };
+        let scoring = 300.0 * times * if calm.is_crowded { DEFAULT_CPU_SHARE } else { 1.0 };
+        Self { saves: 12, bytes: 200 << 20, gap: 300.0, scoring, luck: 0.05, ..calm }
     }
 
     pub fn always_improving(seed: u64, limit: Option<usize>, shares_disk: bool) -> Self {
@@ -95,6 +122,8 @@ impl Climate {
             gap: 600.0,
             scoring: 120.0,
             shares_disk,
+            is_streamed: false,
+            is_crowded: false,
             ..Self::any(5 * seed)
         }
     }
@@ -107,6 +136,10 @@ pub struct Tally(BTreeMap<&'static str, u64>);
 impl Tally {
     pub fn count(&mut self, what: &'static str) {
         *self.0.entry(what).or_default() += 1;
+    }
+
+    pub fn raise_to(&mut self, what: &'static str, count: u64) {
+        self.0.insert(what, count.max(self.get(what)));
     }
 
     pub fn get(&self, what: &str) -> u64 {
@@ -150,6 +183,8 @@ pub struct World {
     pub trainers_started: u64,
     pub saves_left: u64,
     pub deaths: BTreeMap<Weights, u32>,
+    /// How many slices a worker has last reported for them.
+    pub slices_done: BTreeMap<Weights, usize>,
     /// At the end nothing goes wrong any more, and the daemon must catch up.
     pub is_settling: bool,
     pub is_told: bool,
@@ -194,11 +229,12 @@ impl World {
             trainers_started: 0,
             saves_left: climate.saves,
             deaths: BTreeMap::new(),
+            slices_done: BTreeMap::new(),
             is_settling: false,
             is_told: false,
             tally: Tally::default(),
             first_alert: None,
-            is_calm: climate.lateness == 0.0 && climate.death_chance == 0.0,
+            is_calm: climate.lateness == 0.0 && climate.death_chance == 0.0 && climate.room.is_none(),
             has_meddled: false,
             may_mix: false,
             may_split: false,
@@ -226,6 +262,7 @@ impl World {
     pub fn play(mut self) -> Outcome<Tally> {
         self.tell(|| format!("{:?}", self.climate));
         let (gap, length) = (self.climate.gap, self.climate.gap * (self.climate.saves + 1) as f64);
+        self.disk.free_when_full = self.climate.room.map(|room| (room, 0));
         let experiment = self.add_experiment();
         self.start_trainer(self.user.folder.clone(), experiment, Vec::new());
         self.after(self.climate.lateness * gap, Happening::StartDaemon);
@@ -237,6 +274,7 @@ impl World {
 
         self.tell(|| "all goes well from here on".into());
         self.is_settling = true;
+        self.climate.scoring = self.climate.scoring.min(2.0 * gap);
         self.stop_the_trainer();
         self.note_file_event();
         self.free_the_disk();
@@ -253,7 +291,7 @@ impl World {
     }
 
     pub fn settle(&mut self, at_least: f64) -> Outcome {
-        let (earliest, latest) = (self.now + at_least, self.now + at_least + 1000.0);
+        let (earliest, latest) = (self.now + at_least, self.now + at_least + 1000.0 + 50.0 * self.climate.scoring);
         let is_busy = |world: &Self| world.daemon.as_ref().is_none_or(|daemon| daemon.controller.is_busy());
         self.go_on_while(|world| world.now < earliest || is_busy(world) && world.now < latest)?;
         if is_busy(self) { Err("the daemon never comes to rest".into()) } else { Ok(()) }

@@ -262,7 +262,8 @@ fn a_large_best_that_the_trainer_still_has_ends_up_with_files_of_its_own() {
         Some(scene.status()).filter(|run| run["kept"][0]["role"] == "best" && kept_steps(run) == [88])
     });
     assert_keeps_88(&scene, &run);
-    assert_eq!(Finished::of(Command::new("find").arg(scene.path("")).args(["-type", "f", "-links", "+1"])).stdout, "");
+    let linked = || Finished::of(Command::new("find").arg(scene.path("")).args(["-type", "f", "-links", "+1"])).stdout;
+    wait_for("the links to go", || linked().is_empty().then_some(()));
 }
 
 fn small_disk(scene: &Scene, at: &str) -> Mount {

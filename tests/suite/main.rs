@@ -15,6 +15,7 @@ mod processes;
 mod score;
 mod service;
 mod slurm;
+mod stages;
 mod storage;
 mod structure;
 mod stuck;

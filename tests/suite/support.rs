@@ -239,7 +239,9 @@ impl Scene {
         self.watch_with(arguments, &[])
     }
 
+    /// It claims no busy cores, or other tests that run meanwhile would decide whether it scores in stages.
     pub fn watch_with(&self, arguments: &str, environment: &[(&str, &OsStr)]) -> Daemon {
+        let arguments = format!("--cpu-share 0 {arguments}");
         self.start(self.command(&format!("watch --listen 127.0.0.1:0 {arguments}")).envs(environment.iter().copied()))
     }
 

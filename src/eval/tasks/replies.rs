@@ -91,11 +91,10 @@ pub fn outcomes(
         let request = |&index: &usize| {
             let room = most - so_far(index).len();
             let ended = move |new: &[u32]| tokenizer.decode(new).is_ok_and(|text| marker.ended(&text).is_some());
+            let stops = stops.iter().copied().chain(tool.map(|tool| tool.call[1])).collect();
             Request {
-                input: [&inputs[index], so_far(index)].concat(),
-                stops: stops.iter().copied().chain(tool.map(|tool| tool.call[1])).collect(),
-                seed: 0,
                 enough: Some(Box::new(move |new| new.len() >= room || ended(new))),
+                ..Request::new([&inputs[index], so_far(index)].concat(), stops)
             }
         };
         let requests: Vec<_> = going.iter().map(request).collect();

@@ -4,7 +4,7 @@
 /** @import {Series} from "./series.js" */
 /** @import {View} from "./view.js" */
 import { byId, fill, html, svg } from "./dom.js";
-import { decimal, METRICS, whole } from "./format.js";
+import { decimal, METRICS, percentScored, whole } from "./format.js";
 import { mismatches, samplesOf, seriesOf } from "./series.js";
 import { show } from "./view.js";
 
@@ -59,11 +59,11 @@ function curve(line, x, y) {
   const path = line.dots.map(({ step, value }, index) =>
     value === null ? "" : `${typeof line.dots[index - 1]?.value === "number" ? "L" : "M"}${place(step, value)}`,
   );
-  const marks = line.dots.map(({ step, value }) =>
-    value === null
-      ? svg("text", { class: "lost", x: x.at(step), y: EDGE.top + 12 }, "×")
-      : !line.faint && line.dots.length <= MAX_DOTTED && svg("circle", { cx: x.at(step), cy: y.at(value), r: 3 }),
-  );
+  const marks = line.dots.map(({ step, value, share }) => {
+    if (value === null) return svg("text", { class: "lost", x: x.at(step), y: EDGE.top + 12 }, "×");
+    const isMarked = share < 1 || (!line.faint && line.dots.length <= MAX_DOTTED);
+    return isMarked && svg("circle", { class: share < 1 ? "part" : undefined, cx: x.at(step), cy: y.at(value), r: 3 });
+  });
   const body = svg("path", { d: path.join(""), "stroke-dasharray": line.dashes });
   const group = svg("g", { class: line.faint ? "curve faint" : "curve", "data-label": line.label }, !line.faint && svg("polygon", { points: band.join(" ") }), body, marks);
   group.style.color = line.colour;
@@ -100,7 +100,8 @@ function readings(series, step, metric) {
   return series.map((line) => {
     const dot = line.dots.find((one) => one.step === step);
     const margin = dot && dot.high > dot.low ? ` ±${decimal((dot.high - dot.low) / 2, Math.min(digits, 3))}` : "";
-    return dot && html("div", {}, swatch(line), html("span", {}, line.label), html("b", {}, decimal(dot.value, digits) + margin));
+    const label = dot && dot.share < 1 ? `${line.label}, on ${percentScored(dot.share)}` : line.label;
+    return dot && html("div", {}, swatch(line), html("span", {}, label), html("b", {}, decimal(dot.value, digits) + margin));
   });
 }
 
@@ -113,6 +114,9 @@ export function drawChart(runs, view, pick) {
   fill("legend", series.map((line) => html("span", {}, swatch(line), line.label)));
   fill("mismatches", mismatches(runs, view.metric).map((why) => html("p", { class: "note warn" }, why)));
   const samples = runs.flatMap((one) => samplesOf(one).map((sample) => `${runs.length > 1 ? `${one.name} ` : ""}${sample}`));
+  if (series.some((line) => line.dots.some((dot) => dot.share < 1))) {
+    samples.push("A hollow point is scored on part of the sample so far, and placed by the text that it shares with a deeper one.");
+  }
   fill("samples", samples.map((sample) => html("li", {}, sample)));
   if (!series.length) return fill("chart", html("p", { class: "empty" }, "There is nothing to draw yet."));
 

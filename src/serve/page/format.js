@@ -1,6 +1,6 @@
 // Numbers, times and verdicts as words.
 
-/** @import {Checkpoint, Decoding, Figures, Metric, Run} from "./types.js" */
+/** @import {Checkpoint, Decoding, Figures, Metric, Run, Slowness, Underway} from "./types.js" */
 import { html } from "./dom.js";
 
 /** @type {Record<Metric, string>} */
@@ -33,6 +33,27 @@ export function size(bytes) {
 
 /** @type {(share: number) => string} */
 export const percent = (share) => `${Math.round(100 * share)}%`;
+
+/** Never 0 or 100 unless it is. @type {(share: number) => string} */
+export function percentScored(share) {
+  if (share < 0.0095) return `${Math.max(0.1, 100 * share).toFixed(1)}%`;
+  return percent(share < 1 ? Math.min(share, 0.99) : 1);
+}
+
+/** @type {Record<Slowness, string>} */
+const SLOWNESS = {
+  starved: "starved, since no core is idle",
+  streamed: "streamed, since the model does not fit in the memory that it may use",
+  gpu_taken: "on the CPU, since the GPU is taken",
+};
+
+/** @type {(work: Underway) => string} */
+export function underway({ step, doing, progress, due_at: due, slow }) {
+  const parts = [`Step ${whole(step)}: ${doing}`];
+  if (progress !== undefined) parts.push(`${percent(progress)} of the way to its next result`);
+  if (due !== undefined) parts.push(`due at ${new Date(1000 * due).toLocaleTimeString()}`);
+  return `${[parts.join(", "), ...slow.map((why) => SLOWNESS[why])].join("; ")}.`;
+}
 
 /** @type {(value: number | null | undefined, digits?: number) => string} */
 export function decimal(value, digits = 4) {

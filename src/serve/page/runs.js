@@ -3,7 +3,7 @@
 /** @import {Checkpoint, Run, Summary} from "./types.js" */
 /** @import {View} from "./view.js" */
 import { byId, fill, html } from "./dom.js";
-import { ago, badge, decimal, figuresOf, METRICS, moment, percent, size, whole, withMargin } from "./format.js";
+import { ago, badge, decimal, figuresOf, METRICS, moment, percent, percentScored, size, underway, whole, withMargin } from "./format.js";
 import { report } from "./source.js";
 import { linkTo, show, toggled } from "./view.js";
 
@@ -20,6 +20,7 @@ function standing(run) {
   return [
     run.best_step !== undefined && `best at step ${whole(run.best_step)}`,
     progress(run),
+    run.part_scored > 0 && `${whole(run.part_scored)} part scored`,
     saved !== undefined && `last saved ${report ? moment(saved) : ago(saved)}`,
     !run.watched && !report && "not watched",
     run.kept.length > 0 && `${size(run.kept.reduce((sum, copy) => sum + copy.bytes, 0))} kept`,
@@ -71,9 +72,10 @@ export function drawHeading(run) {
   const errors = [run.error, failed && `Step ${whole(failed.step)} failed: ${failed.error}`];
   fill(
     "heading",
-    html("h1", {}, html("bdi", {}, run.name), badge(run.verdict)),
+    html("h1", {}, html("bdi", {}, run.name), badge(run.verdict), run.by_trainer_log && html("span", { class: "badge" }, "by the trainer's log")),
     html("p", { class: "reason" }, `${run.reason[0].toUpperCase()}${run.reason.slice(1)}.`),
     whereabouts(run),
+    report ? [] : run.underway.map((work) => html("p", { class: "muted underway" }, underway(work))),
     errors.map((error) => error && html("p", { class: "note bad" }, error)),
     run.notes.map((note) => html("p", { class: "note" }, note)),
   );
@@ -88,6 +90,10 @@ export function drawTable(run, view) {
   for (const { name } of run.sets) {
     all.push([`${name}: ${METRICS[view.metric].toLowerCase()}`, (one) => withMargin(figuresOf(one, name), view.metric)]);
     all.push([`${name}: tokens`, (one) => figuresOf(one, name)?.tokens.toLocaleString("en") ?? ""]);
+    const shareOf = (/** @type {Checkpoint} */ one) => figuresOf(one, name)?.share;
+    if (run.checkpoints.some((one) => (shareOf(one) ?? 1) < 1)) {
+      all.push([`${name}: share`, (one) => (shareOf(one) === undefined ? "" : percentScored(shareOf(one) ?? 1))]);
+    }
   }
   all.push(
     ["Trainer's val loss", (one) => decimal(one.trainer?.val_loss)],

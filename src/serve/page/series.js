@@ -1,10 +1,10 @@
 // From runs to the lines of the chart.
 
 /** @import {DataSet, Logged, Metric, Run} from "./types.js" */
-import { figuresOf, whole } from "./format.js";
+import { figuresOf, percentScored, whole } from "./format.js";
 
 /**
- * @typedef {{step: number, value: number | null, low: number, high: number}} Dot
+ * @typedef {{step: number, value: number | null, low: number, high: number, share: number}} Dot
  * @typedef {{label: string, colour: string, dashes: string, faint: boolean, dots: Dot[]}} Series
  */
 
@@ -19,7 +19,7 @@ function scored(run, set, metric) {
     const [value, centre] = [figures[metric], figures[metric] ?? NaN];
     // A perplexity's interval is that of the loss, so it is not symmetric.
     const [times, plus] = metric === "perplexity" ? [Math.exp(figures.loss_margin ?? 0), 0] : [1, figures[`${metric}_margin`] ?? 0];
-    return [{ step: checkpoint.step, value, low: centre / times - plus, high: centre * times + plus }];
+    return [{ step: checkpoint.step, value, low: centre / times - plus, high: centre * times + plus, share: figures.share }];
   });
 }
 
@@ -28,7 +28,7 @@ function logged(rows, split, metric) {
   return rows.flatMap((row) => {
     const [loss, bpb] = split === "train" ? [row.train_loss, undefined] : [row.val_loss, row.val_bpb];
     const value = metric === "bpb" ? bpb : metric === "perplexity" && typeof loss === "number" ? Math.exp(loss) : loss;
-    return typeof value === "number" && Number.isFinite(value) ? [{ step: row.step, value, low: value, high: value }] : [];
+    return typeof value === "number" && Number.isFinite(value) ? [{ step: row.step, value, low: value, high: value, share: 1 }] : [];
   });
 }
 
@@ -71,10 +71,12 @@ export function mismatches([first, ...others], metric) {
 /** The sample behind each of a run's curves. @type {(run: Run) => string[]} */
 export function samplesOf(run) {
   return run.sets.flatMap((set) => {
-    const latest = run.checkpoints.findLast((checkpoint) => figuresOf(checkpoint, set.name));
+    const scored = run.checkpoints.filter((checkpoint) => figuresOf(checkpoint, set.name));
+    const latest = scored.findLast((checkpoint) => figuresOf(checkpoint, set.name)?.share === 1) ?? scored.at(-1);
     const figures = latest && figuresOf(latest, set.name);
     if (!figures) return [];
     const size = `${whole(figures.documents)} document${figures.documents === 1 ? "" : "s"}, ${whole(figures.tokens)} tokens, ${whole(figures.bytes)} bytes`;
-    return [`${set.name}: ${size} of ${set.path.split("/").pop()}; context ${set.context}; ${latest.precision} on ${latest.device}`];
+    const part = figures.share < 1 ? ` (${percentScored(figures.share)} of the sample)` : "";
+    return [`${set.name}: ${size} of ${set.path.split("/").pop()}${part}; context ${set.context}; ${latest.precision} on ${latest.device}`];
   });
 }

@@ -2,6 +2,7 @@
 
 /**
  * @typedef {object} Figures
+ * @property {number} share How much of the sample has been scored, which the three counts are of.
  * @property {number} documents
  * @property {number} tokens
  * @property {number} bytes
@@ -33,6 +34,9 @@
  *
  * @typedef {{step: number, path: string, bytes: number, role: "best" | "former_best" | "held"}} Kept
  *
+ * @typedef {"starved" | "streamed" | "gpu_taken"} Slowness
+ * @typedef {{step: number, doing: string, progress?: number, due_at?: number, slow: Slowness[]}} Underway
+ *
  * @typedef {object} Summary
  * @property {string} name
  * @property {string} verdict
@@ -46,6 +50,9 @@
  * @property {boolean} displaced
  * @property {string} [stuck]
  * @property {number} backlog
+ * @property {number} part_scored
+ * @property {Underway[]} underway
+ * @property {boolean} by_trainer_log
  * @property {number} [last_checkpoint_at]
  * @property {string} [error]
  * @property {string[]} notes

@@ -8,9 +8,8 @@ use serde::Serialize;
 use super::{Answer, members, name_of, spread};
 use crate::control::Records;
 use crate::fault::{fault, refuse};
-use crate::history::CheckpointState;
-use crate::record::Protocol;
-use crate::record::Unit;
+use crate::history::{CheckpointState, SetKey};
+use crate::record::{CheckpointId, Protocol, Stage, Unit, percent_scored};
 use crate::stats::{self, Ratio};
 use crate::status::Run;
 use crate::store::Store;
@@ -23,6 +22,8 @@ pub struct Comparison {
     pub a: Side,
     pub b: Side,
     pub split: String,
+    /// How much of the sample all of them have been scored on, which is the text of every figure here.
+    pub share: f64,
     pub documents: usize,
     pub bytes: u64,
     /// B minus A in bits per byte, and the paired 95% half-width and interval of that.
@@ -65,7 +66,18 @@ pub struct Member {
     pub context: u64,
     pub precision: String,
     #[serde(skip)]
-    scored: (String, String, Protocol),
+    scored: Scored,
+}
+
+/// Where a member's loss is, and what it is on.
+#[derive(Clone)]
+struct Scored {
+    checkpoint: CheckpointId,
+    set: SetKey,
+    text_hash: String,
+    protocol: Protocol,
+    stage: Stage,
+    share: f64,
 }
 
 #[derive(Clone, Serialize)]
@@ -87,7 +99,7 @@ fn by_document(units: &[Unit]) -> Vec<Unit> {
     units.chunk_by(|a, b| a.document == b.document).map(|parts| parts[1..].iter().fold(parts[0], sum)).collect()
 }
 
-fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Member, Vec<Unit>)> {
+fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<Member> {
     let (name, history) = (&run.summary.name, store.history(run.summary.id)?);
     let curve = match split {
         Some(split) => history.curves().into_iter().find(|curve| curve.set.key.name == split),
@@ -109,16 +121,29 @@ fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<(Mem
         refuse!(Other, "the loss of {name} at step {step} is not finite, so there is nothing to compare");
     }
     let protocol = history.protocol(loss.protocol).context("a loss has no protocol")?;
-    let member = Member {
+    Ok(Member {
         run: name.clone(),
         step,
         bpb: loss.figures.bpb,
         tokens: loss.figures.tokens,
         context: protocol.context,
         precision: loss.precision.clone(),
-        scored: (curve.set.key.name.clone(), protocol.text_hash.clone(), loss.protocol),
-    };
-    Ok((member, store.units(checkpoint, &curve.set.key)?))
+        scored: Scored {
+            checkpoint,
+            set: curve.set.key.clone(),
+            text_hash: protocol.text_hash.clone(),
+            protocol: loss.protocol,
+            stage: loss.stage(),
+            share: loss.figures.share,
+        },
+    })
+}
+
+/// With its figures on the text of this stage.
+fn with_units(store: &Store, member: Member, stage: Stage) -> Result<(Member, Vec<Unit>)> {
+    let units = store.units(member.scored.checkpoint, &member.scored.set, stage)?;
+    let figures = stats::figures(&units);
+    Ok((Member { bpb: figures.bpb, tokens: figures.tokens, ..member }, units))
 }
 
 fn bits_per_byte(units: &[Unit]) -> Ratio {
@@ -150,12 +175,28 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
             .map(|(run, step)| load(store, run, step, split))
             .collect::<Result<Vec<_>>>()
     };
-    let (loaded_a, loaded_b) = (side(a)?, side(b)?);
+    let sides = [side(a)?, side(b)?];
+    let least = sides.iter().flatten().min_by_key(|member| member.scored.stage).context("a side has no runs")?;
+    let Scored { stage, share, protocol: sliced_as, .. } = least.scored;
+    let is_other_tokens =
+        |one: &Member| one.scored.text_hash == least.scored.text_hash && one.scored.protocol != sliced_as;
+    if stage < Stage::WHOLE && sides.iter().flatten().any(is_other_tokens) {
+        refuse!(
+            Other,
+            "{}@{} is part scored, and models that tokenize differently share only the whole sample",
+            least.run,
+            least.step,
+            advice = "compare them once `stepwatch status` shows a share of 100%"
+        );
+    }
+    let [loaded_a, loaded_b] =
+        sides.map(|side| side.into_iter().map(|member| with_units(store, member, stage)).collect::<Result<Vec<_>>>());
+    let (loaded_a, loaded_b) = (loaded_a?, loaded_b?);
     let ((first, first_units), all) = (&loaded_a[0], || loaded_a.iter().chain(&loaded_b));
-    let (split, text_hash, protocol) = first.scored.clone();
+    let Scored { set: SetKey { name: split, .. }, text_hash, protocol, .. } = first.scored.clone();
     let sizes = |units: &[Unit]| by_document(units).iter().map(|unit| (unit.document, unit.bytes)).collect::<Vec<_>>();
     if let Some((other, _)) =
-        all().find(|(other, units)| other.scored.1 != text_hash || sizes(units) != sizes(first_units))
+        all().find(|(other, units)| other.scored.text_hash != text_hash || sizes(units) != sizes(first_units))
     {
         refuse!(
             Other,
@@ -165,8 +206,10 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
             advice = "watch both with the same --val and --sample-bytes"
         );
     }
-    let (whole_documents, contexts_differ) =
-        (all().any(|(other, _)| other.scored.2 != protocol), all().any(|(other, _)| other.context != first.context));
+    let (whole_documents, contexts_differ) = (
+        all().any(|(other, _)| other.scored.protocol != protocol),
+        all().any(|(other, _)| other.context != first.context),
+    );
     let (a, b) = (Side::new(a, loaded_a, whole_documents), Side::new(b, loaded_b, whole_documents));
 
     let changes: Vec<_> = a.units.iter().zip(&b.units).map(|(a, b)| Unit { nats: b.nats - a.nats, ..*a }).collect();
@@ -196,9 +239,14 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
     moved.sort_by(|x, y| (x.nats / x.bytes as f64).total_cmp(&(y.nats / y.bytes as f64)));
     let mut comparison = Comparison {
         method: format!(
-            "Paired by {}, on {documents} document{} ({bytes} bytes) of {split}.{}",
+            "Paired by {}, on {documents} document{} ({bytes} bytes) of {split}.{}{}",
             if changes.len() > documents { "window" } else { "document" },
             if documents == 1 { "" } else { "s" },
+            if share < 1.0 {
+                format!(" That is the {} of the sample that both have been scored on so far.", percent_scored(share))
+            } else {
+                String::new()
+            },
             if contexts_differ { " The context lengths differ, which favours the longer." } else { "" }
         ),
         most_worse: moved.iter().rev().take(MOVERS).filter(|unit| unit.nats > 0.0).map(mover).collect(),
@@ -209,6 +257,7 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
         a,
         b,
         split,
+        share,
         documents,
         bytes,
         difference,

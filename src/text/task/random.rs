@@ -1,6 +1,6 @@
 //! Python's and NumPy's random choices, which decide the published tasks' rows and shots.
 
-use rand::RngCore;
+use rand::Rng;
 use rand_mt::Mt;
 use rand_pcg::Pcg64;
 
