@@ -59,7 +59,7 @@ def replay(options: argparse.Namespace, scratch: Path) -> None:
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for run in options.paths:
         data, saves = {"val": run / "val.jsonl", "train": run / "train.jsonl"}, checkpoints(run)
-        once = [options.stepwatch, "watch", run / "out", "--once", "--json", "--state", scratch / run.name]
+        once = [options.stepwatch, "watch", run / "out", "--once", "--json", "--state", run / "whole"]
         truth = ask(*once, *flags(data), "--prompts", "none")[0]["runs"][0]
         losses = {one["step"]: one["splits"]["val"]["loss"] for one in truth["checkpoints"]}
         due = next((one["step"] for one in truth["checkpoints"] if one["verdict"] in HOOK_STATES), None)

@@ -15,12 +15,14 @@ use crate::priority;
 
 const BURST: Duration = Duration::from_millis(50);
 
-/// Starved is what a worker is that could run and gets less than this share of the cores, or than a quarter of one, for
-/// this many intervals.
-const STARVED_SHARE: f64 = 0.025;
-const STARVED_CORES: f64 = 0.25;
+/// A worker may be starved if it could run and gets less than this much of a core, for this many intervals.
+const STARVED_CORES: f64 = 0.85;
 const STARVED_INTERVALS: u32 = 3;
 const INTERVAL: Duration = Duration::from_millis(250);
+
+/// Where Linux shares the cores among sessions first, the lowest priority still takes a fifth of a core from a trainer
+/// that has 16. A starved worker stops itself so as to take only this much of one.
+const UNCLAIMED_CORES: f64 = 0.01;
 
 /// With this much of a core idle while it was stopped, the next worker need not claim anything.
 const ENOUGH_IDLE_CORES: f64 = 0.6;
@@ -93,16 +95,30 @@ impl Claim {
 }
 
 fn watch_for_starvation() {
-    let enough = INTERVAL.mul_f64(STARVED_CORES.min(STARVED_SHARE * resources::all_cores() as f64));
-    let (mut is_starved, mut intervals_otherwise) = (false, 0);
+    let (mut is_starved, mut lean_intervals) = (false, 0);
+    let mut say = |starved: bool| {
+        if std::mem::replace(&mut is_starved, starved) != starved {
+            emit(Event::Starved(starved));
+        }
+    };
     loop {
         let before = stall::time_at_work();
         std::thread::sleep(INTERVAL);
-        let seems_starved = stall::time_at_work().saturating_sub(before) < enough && stall::could_run();
-        intervals_otherwise = if seems_starved == is_starved { 0 } else { intervals_otherwise + 1 };
-        if intervals_otherwise == STARVED_INTERVALS {
-            (is_starved, intervals_otherwise) = (seems_starved, 0);
-            emit(Event::Starved(is_starved));
+        let used = stall::time_at_work().saturating_sub(before);
+        let is_lean = used < INTERVAL.mul_f64(STARVED_CORES) && stall::could_run();
+        lean_intervals = if is_lean { lean_intervals + 1 } else { 0 };
+        if lean_intervals < STARVED_INTERVALS {
+            say(false);
+            continue;
+        }
+        let pauses = (used.div_duration_f64(INTERVAL) / UNCLAIMED_CORES) as u32;
+        for _ in 0..pauses.max(1) {
+            let has_idle_core = resources::idle_cores_during(|| priority::stop_group_for(INTERVAL)) >= ENOUGH_IDLE_CORES;
+            say(!has_idle_core);
+            if has_idle_core {
+                lean_intervals = 0;
+                break;
+            }
         }
     }
 }

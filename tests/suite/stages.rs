@@ -93,7 +93,7 @@ fn on_a_core_that_the_trainer_fills_the_shortest_stage_claims_its_share() {
         command
     };
     let mut trainer = on_the_core("timeout", "120 sha1sum /dev/zero").spawn().unwrap();
-    let line = format!("watch --listen 127.0.0.1:0 --state state {LONG} {ENDLESS_SHEET}");
+    let line = format!("watch --listen 127.0.0.1:0 --state state --sample-bytes 1MiB {LONG} {ENDLESS_SHEET}");
     let daemon = scene.start(&mut on_the_core(BINARY, &line));
     let run = scene.wait_for_steps(&[88]);
     assert!(val(&run, 88)["share"].as_f64().unwrap() < 0.01, "{run}");
