@@ -156,7 +156,7 @@ pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// What separates the cells of a table with this first line. Spreadsheets in much of the world write semicolons.
 pub fn delimiter(header: &[u8]) -> Option<u8> {
-    let present = [b';', b'\t', b','].into_iter().filter(|delimiter| header.contains(delimiter));
+    let present = b";\t,".iter().copied().filter(|delimiter| header.contains(delimiter));
     present.max_by_key(|&delimiter| memchr::memchr_iter(delimiter, header).count())
 }
 

@@ -113,7 +113,8 @@ fn watch_for_starvation() {
         }
         let pauses = (used.div_duration_f64(INTERVAL) / UNCLAIMED_CORES) as u32;
         for _ in 0..pauses.max(1) {
-            let has_idle_core = resources::idle_cores_during(|| priority::stop_group_for(INTERVAL)) >= ENOUGH_IDLE_CORES;
+            let has_idle_core =
+                resources::idle_cores_during(|| priority::stop_group_for(INTERVAL)) >= ENOUGH_IDLE_CORES;
             say(!has_idle_core);
             if has_idle_core {
                 lean_intervals = 0;

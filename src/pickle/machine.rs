@@ -87,7 +87,7 @@ impl<'a> Machine<'a> {
             }
             b's' | b'u' => {
                 let items = if opcode == b's' { self.pop_many(2)? } else { self.pop_to_mark()? };
-                let pairs = items.chunks_exact(2).map(|pair| (pair[0], pair[1]));
+                let pairs = items.as_chunks().0.iter().map(|&[key, value]| (key, value));
                 match self.top_node()? {
                     Node::Dict(entries) => entries.extend(pairs),
                     Node::Object(object) => object.entries.extend(pairs),

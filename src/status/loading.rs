@@ -67,7 +67,7 @@ pub fn run_at<'a>(runs: &'a [RunRecord], typed: &str) -> Result<Option<&'a RunRe
     };
     let namesake = runs.iter().find(|run| run.name == typed);
     if let Some(run) = runs.iter().find(|run| run.folder.0 == folder && !run.displaced) {
-        return Ok(Some(run).filter(|_| exists || namesake.is_none() || run.watched));
+        return Ok((exists || namesake.is_none() || run.watched).then_some(run));
     }
     if let Some(namesake) = namesake.filter(|_| exists) {
         let (here, there) = (folder.clone(), namesake.folder.clone());

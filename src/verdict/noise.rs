@@ -52,7 +52,9 @@ pub fn rise_stands_out(losses: &[f64], best: usize, noise: f64, unseen: usize) -
 pub fn rests_on_a_lucky_low(losses: &[f64], best: usize, rise: f64) -> bool {
     let lowest = |some: &[f64]| some.iter().copied().fold(f64::INFINITY, f64::min);
     let (before, after, latest) = (lowest(&losses[..best]), lowest(&losses[best + 1..]), losses[losses.len() - 1]);
-    3.0 * (losses[best + 1] - losses[best]) > before - losses[best] && latest <= before && change(after, latest) <= 2.0 * rise
+    3.0 * (losses[best + 1] - losses[best]) > before - losses[best]
+        && latest <= before
+        && change(after, latest) <= 2.0 * rise
 }
 
 /// Whether a loss that jumped is on its way back down: a tenth of its rise has gone within the later half of the time since its peak.

@@ -168,7 +168,9 @@ impl World {
     fn check_that_the_hook_is_in_time(&mut self, history: &History) -> Outcome {
         let alerts = || history.on_curve().filter(|one| one.verdict == Some(State::Overfitting)).map(|one| one.step);
         let is_silent = history.run.conditions.alerts.fired == 0 && !history.is_finished();
-        let Some(latest) = alerts().next_back().filter(|_| self.is_calm && is_silent && !self.is_settling) else { return Ok(()) };
+        let Some(latest) = alerts().next_back().filter(|_| self.is_calm && is_silent && !self.is_settling) else {
+            return Ok(());
+        };
         let first = *self.first_alert.get_or_insert(latest);
         let later = alerts().filter(|&step| step > first).count();
         promise!(

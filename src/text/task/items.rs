@@ -117,7 +117,7 @@ impl Items {
         let shots = item.shots.iter().map(|&index| &self.pool[index]).flat_map(|shot| {
             [Message::new("user", shot.prompt(shot.gold)), Message::new("assistant", shot.ending(shot.gold))]
         });
-        let system = Some(Message::new("system", &item.header)).filter(|_| !item.header.is_empty());
+        let system = (!item.header.is_empty()).then(|| Message::new("system", &item.header));
         system.into_iter().chain(shots).chain([Message::new("user", item.prompt(option))]).collect()
     }
 }
