@@ -92,7 +92,7 @@ test("every dashboard query returns data, and each trend gets an ascending numbe
   Object.assign(globalThis, { window, document: window.document });
   globalThis.navigator ??= window.navigator;
   const grafana = createRequire(import.meta.url)("@grafana/data");
-  const transformers = new Map(Object.values(grafana.standardTransformers).map((one) => [one.id, { id: one.id, name: one.name, transformation: one }]));
+  const transformers = new Map(Object.values(grafana.standardTransformers).map((one) => [one.id, { id: one.id, name: one.name, transformation: async () => one }]));
   grafana.standardTransformersRegistry.setInit(() => [...transformers.values()]);
 
   const dashboard = read("dashboards/stepwatch.json");

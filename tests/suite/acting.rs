@@ -189,7 +189,7 @@ fn a_trl_fine_tune_is_stopped_and_its_kept_best_loads_in_transformers() {
     );
     assert_eq!(trained.code, None, "the trainer was not stopped by a signal: {}", trained.stderr);
 
-    let run = scene.status();
+    let run = wait_for("whole results", || Some(scene.status()).filter(|run| run["part_scored"] == 0));
     let best = run["best_step"].as_u64().unwrap();
     assert_eq!((&run["verdict"], run["best_path"].as_str()), (&json!("overfitting"), Some(fired(&scene).trim())));
     assert!(!scene.path(format!("out/checkpoint-{best}")).exists(), "{run}");
