@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::options::EvalOptions;
 use super::table::duration;
 use super::terminal::Output;
-use crate::config::{DEFAULT_CPU_SHARE, SetRecipes, Settings, TaskSettings, WATCHED_ITEMS, WatchConfig};
+use crate::config::{Section, SetRecipes, Settings, TaskSettings, WATCHED_ITEMS, WatchConfig, cpu_share};
 use crate::escape::printable;
 use crate::fault::{Fault, fault, refuse};
 use crate::job::{Estimate, Event, Job, ModelPart, Purpose, Setup, Staging, TaskOrder, Work};
@@ -28,6 +28,9 @@ pub struct Args {
     /// A watch.yaml; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// As for watch [default: 0.05]
+    #[arg(long, value_name = "SHARE")]
+    cpu_share: Option<f64>,
     #[command(flatten)]
     options: EvalOptions,
 }
@@ -68,13 +71,17 @@ struct Wanted<'a> {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
-    let section = args.options.section(args.run_dir)?;
+    let section = Section { cpu_share: args.cpu_share, ..args.options.section(args.run_dir)? };
     let model = section.base.as_ref().or(section.model_config.as_ref());
     let (mut runs, mut expected_folders) = (Vec::new(), Vec::new());
     if let Some(model) = model.filter(|_| section.dir.is_none() && args.config.is_none()) {
         let settings = Settings::new(&section)?;
         let tasks = task::orders(&TaskSettings::new(&section, Some(WATCHED_ITEMS))?, &settings)?;
-        runs.push(findings(model, None, &Wanted { settings: &settings, tasks: &tasks, cpu_share: DEFAULT_CPU_SHARE }));
+        runs.push(findings(
+            model,
+            None,
+            &Wanted { settings: &settings, tasks: &tasks, cpu_share: cpu_share(&section)? },
+        ));
     } else {
         let config = WatchConfig::load(args.config.as_deref(), &section)?;
         for entry in &config.runs {

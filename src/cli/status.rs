@@ -135,10 +135,10 @@ fn losses(run: &Run, shown: &[&Checkpoint]) -> String {
         if name != TRAIN {
             columns.push((format!("{name} bpb"), Box::new(|one| one.splits.get(name).map(table::bpb))));
         }
-    }
-    let share = |one: &Checkpoint| one.splits.0.iter().map(|(_, figures)| figures.share).reduce(f64::min);
-    if shown.iter().any(|one| share(one).is_some_and(|share| share < 1.0)) {
-        columns.push(("share".into(), Box::new(move |one| share(one).map(percent_scored))));
+        let share = |one: &Checkpoint| one.splits.get(name).map(|figures| figures.share);
+        if shown.iter().any(|one| share(one).is_some_and(|share| share < 1.0)) {
+            columns.push(("share".into(), Box::new(move |one| share(one).map(percent_scored))));
+        }
     }
     let number = |value: f64| format!("{value:.4}");
     if run.sets.iter().all(|set| set.name != TRAIN) {

@@ -259,9 +259,18 @@ impl WatchConfig {
     }
 }
 
+pub fn cpu_share(section: &Section) -> Result<f64> {
+    let share = section.cpu_share.unwrap_or(DEFAULT_CPU_SHARE);
+    if share != 0.0 && !(0.001..=1.0).contains(&share) {
+        refuse!(Usage, "cpu_share is {share}", advice = "give a share from 0.001 to 1, such as 0.05 for 5%, or 0");
+    }
+    Ok(share)
+}
+
 impl RunConfig {
     fn new(section: Section, state: &Path) -> Result<Self> {
         let (settings, tasks) = (Settings::new(&section)?, TaskSettings::new(&section, Some(WATCHED_ITEMS))?);
+        let cpu_share = cpu_share(&section)?;
         let dir = section.dir.ok_or_else(|| {
             fault!(
                 Usage,
@@ -271,14 +280,6 @@ impl RunConfig {
         })?;
         if section.on_verdict.as_ref().is_some_and(|hook| hook.command.is_empty() && hook.webhook.is_none()) {
             refuse!(Usage, "on_verdict has nothing to do", advice = "give it a `command` or a `webhook`");
-        }
-        let cpu_share = section.cpu_share.unwrap_or(DEFAULT_CPU_SHARE);
-        if cpu_share != 0.0 && !(0.001..=1.0).contains(&cpu_share) {
-            refuse!(
-                Usage,
-                "cpu_share is {cpu_share}",
-                advice = "give a share from 0.001 to 1, such as 0.05 for 5%, or 0"
-            );
         }
         let keep_dir = section.keep_dir.map_or(state.join("kept"), |dir| dir.0);
         Ok(Self {

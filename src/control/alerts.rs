@@ -190,6 +190,7 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
         best_step: history.run.best_step,
         best_loss: best.and_then(loss_of),
         share: run.judging.share(history).filter(|_| !is_by_log),
+        tied_steps: run.judging.doubts.ties.iter().map(|&id| history[id].step).collect(),
         command_due: !hook.command.is_empty(),
         webhook_due: hook.webhook.is_some(),
         webhook_failures: 0,

@@ -30,18 +30,26 @@ impl Differences {
             *self = Self { known: BTreeMap::new(), set: Some(key.clone()) };
         }
         let Some((ours, theirs)) = curve.get(a).zip(curve.get(b)) else { return Sampling::default() };
+        let train = history.training_curve().and_then(|curve| curve.get(a).zip(curve.get(b)));
+        let train = train.filter(|(ours, theirs)| ours.part.is_some() || theirs.part.is_some());
+        let train_change =
+            train.and_then(|(ours, theirs)| ours.on_shared_text(theirs)).map(|[now, then]| now / then - 1.0);
         let stage = ours.stage().min(theirs.stage());
         let paired = *self.known.entry((a, b, stage)).or_insert_with(|| {
             stats::paired_loss(&units(history, records, key, a, stage)?, &units(history, records, key, b, stage)?)
         });
         if stage == Stage::WHOLE {
-            return Sampling { error: paired.map_or(0.0, |paired| paired.error), doubt: 0.0 };
+            return Sampling { error: paired.map_or(0.0, |paired| paired.error), doubt: 0.0, train_change };
         }
-        let Some(paired) = paired else { return Sampling { error: 0.0, doubt: f64::INFINITY } };
+        let Some(paired) = paired else { return Sampling { error: 0.0, doubt: f64::INFINITY, train_change } };
         // What is shown may have been worked out by way of a third checkpoint.
         let direct = theirs.figures.loss * (ours.stage_losses[stage.0] / theirs.stage_losses[stage.0]);
         let share = ours.figures.share.min(theirs.figures.share);
-        Sampling { error: paired.error * share.sqrt(), doubt: paired.doubt(share) + (ours.figures.loss - direct).abs() }
+        Sampling {
+            error: paired.error * share.sqrt(),
+            doubt: paired.doubt(share) + (ours.figures.loss - direct).abs(),
+            train_change,
+        }
     }
 }
 

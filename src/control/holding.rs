@@ -17,6 +17,9 @@ const HELD_SHARE: u64 = 10;
 /// One that is larger than this, and out of the running for best, is not worth the trainer's disk bandwidth.
 const WORTH_COPYING_BYTES: u64 = 256 << 20;
 
+/// A change of settings may be a slip. What it leaves part scored, within this share of the best, stays for their return.
+const MAY_BE_BEST: f64 = 0.05;
+
 /// Why a checkpoint is worth holding; the least goes first.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Claim {
@@ -40,7 +43,12 @@ impl Situation<'_> {
             && !self.history.run.displaced;
         let has_work =
             is_part_scored || matches!(need, Some(Need::Loss | Need::FormerLoss | Need::Sheet | Need::Deeper));
-        has_work && !self.retries.is_given_up(id) || self.doubts.is_contender(id) || self.best_by_log == Some(id)
+        has_work && !self.retries.is_given_up(id) || self.may_be_best(checkpoint) || self.best_by_log == Some(id)
+    }
+
+    fn may_be_best(&self, checkpoint: &CheckpointRecord) -> bool {
+        self.doubts.is_contender(checkpoint.id)
+            || !checkpoint.superseded && self.history.was_left_near_the_best(checkpoint.id, MAY_BE_BEST)
     }
 
     /// Keeps checkpoints that the trainer may delete before their work is done.
@@ -151,7 +159,7 @@ impl Situation<'_> {
         let (id, history) = (checkpoint.id, self.history);
         let claim = if self.logged(id).is_some() && self.logged(id) == lowest_logged {
             Claim::PreferredByTheLog
-        } else if history.stage(id).is_none() || self.doubts.is_contender(id) || self.keepable == Some(id) {
+        } else if history.stage(id).is_none() || self.may_be_best(checkpoint) || self.keepable == Some(id) {
             Claim::Open
         } else {
             Claim::Unfinished

@@ -39,6 +39,7 @@ impl Facts {
             ("best_step", json!(notice.best_step)),
             ("best_loss", json!(notice.best_loss)),
             ("share", json!(notice.share)),
+            ("tied_steps", json!((!notice.tied_steps.is_empty()).then_some(&notice.tied_steps))),
             ("best_path", json!(notice.best_step.and_then(path_of))),
             ("kept_step", json!(kept)),
             ("kept_path", json!(kept.and_then(path_of))),
@@ -63,7 +64,10 @@ impl Facts {
                 }
                 (Some(step), None, None) => format!(" Step {step} is gone."),
             };
-        format!("{run}: {verdict}; {reason}.{advice}")
+        let ties = self.get("tied_steps").map_or(String::new(), |steps| {
+            format!(" The steps {steps} may yet prove better, and then take its place; `stepwatch status` will say.")
+        });
+        format!("{run}: {verdict}; {reason}.{advice}{ties}")
     }
 }
 

@@ -42,7 +42,7 @@ pub fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Rang
 pub fn predict(model: &Model, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
     let mut predictions = vec![Vec::new(); windows.len()];
     let packs = packing::pack(windows, model.plan, model.spec.cache_limit());
-    let (mut done, total) = (0, (packs.len() * model.spec.layers.len()) as u64);
+    let (mut done, total) = (0, (packs.len() * (model.spec.layers.len() + 1)) as u64);
     let mut tick = || {
         done += 1;
         progress(done, total);
@@ -50,6 +50,8 @@ pub fn predict(model: &Model, windows: &[Window], detail: Detail, progress: Prog
     for round in runs_within(packs.iter().map(|pack| pack.tokens), model.plan.round_tokens) {
         let passes: Vec<_> = packs[round.clone()].iter().map(|pack| pack.pass(windows)).collect();
         let mut scored = model.predict(&passes, detail != Detail::Loss, &mut tick)?.into_iter().flatten();
+        // The output head counts as one more layer.
+        passes.iter().for_each(|_| tick());
         for &(index, _) in packs[round].iter().flat_map(|pack| &pack.members) {
             predictions[index] = scored.by_ref().take(windows[index].targets.len()).collect();
         }

@@ -1,15 +1,28 @@
 //! What a part-scored loss is shown as.
 //!
 //! The mean over a small share of the sample is further from the whole mean than any rise is large, so it is never set
-//! beside a deeper one. It is compared with the best deeper result on the text that they share, and shown as that
-//! result moved by the same proportion. Any two that are shown then differ as they do on text that both were scored on,
-//! if they are at one stage or one of them is that best.
+//! beside a deeper one. It is compared with a deeper result on the text that they share, and shown as that result moved
+//! by the same proportion. Near the best, where decisions are made, that result is the best. Further off it is the
+//! nearest, since a large change is not the same on all text: a model that memorises gains most on openings.
 
 use std::collections::BTreeMap;
 
 use super::Loss;
 use crate::record::{CheckpointId, Figures, Protocol, Stage};
 use crate::stats;
+
+/// Within this share of the best, a loss is placed by the best.
+const NEAR_THE_BEST: f64 = 0.05;
+
+/// The share of a move that may be the text's doing.
+const UNSURE_MOVE: f64 = 0.5;
+
+/// A loss that shallower ones can be placed by, with what it is shown as.
+struct Reference<'a> {
+    stage_losses: &'a [f64],
+    figures: Figures,
+    is_superseded: bool,
+}
 
 /// The figures to show for each part-scored loss; none for one that has nothing in common with the whole ones.
 pub fn estimate(
@@ -22,28 +35,48 @@ pub fn estimate(
     }
     let mut shown = Vec::new();
     for stages in by_stage.values() {
-        let mut reference = None::<(CheckpointId, &Loss, Figures)>;
         let has_whole = stages[Stage::WHOLE.0].iter().any(|(_, loss)| loss.figures.loss.is_finite());
-        for at_this_stage in stages.iter().rev() {
-            let deeper = reference.clone();
+        let mut deeper = Vec::<Reference>::new();
+        for (stage, at_this_stage) in stages.iter().enumerate().rev().filter(|(_, all)| !all.is_empty()) {
+            deeper.sort_by(|a, b| a.stage_losses[stage].total_cmp(&b.stage_losses[stage]));
+            let best = deeper
+                .iter()
+                .min_by(|a, b| a.is_superseded.cmp(&b.is_superseded).then(a.figures.loss.total_cmp(&b.figures.loss)));
+            let mut references = Vec::new();
             for &(id, loss) in at_this_stage {
-                let estimated = loss.part.as_deref().map(|own| match &deeper {
-                    _ if !own.loss.is_finite() => Some(own.clone()),
-                    Some((_, deeper, figures)) => Some(moved(figures, deeper.stage_losses[loss.stage().0], own)),
-                    None => (!has_whole).then(|| own.clone()),
-                });
-                let figures = estimated.as_ref().map_or(Some(&loss.figures), Option::as_ref);
-                if let Some(figures) = figures.filter(|_| can_be_compared_with(loss)) {
-                    let rank = |id: CheckpointId, figures: &Figures| (is_superseded(id), figures.loss);
-                    if reference.as_ref().is_none_or(|(other, _, theirs)| rank(id, figures) < rank(*other, theirs)) {
-                        reference = Some((id, loss, figures.clone()));
-                    }
+                let figures = match (loss.part.as_deref(), best) {
+                    (None, _) => Some(loss.figures.clone()),
+                    (Some(own), _) if !own.loss.is_finite() => Some(own.clone()),
+                    (Some(own), Some(best)) => Some(place(own, stage, best, &deeper)),
+                    (Some(own), None) => (!has_whole).then(|| own.clone()),
+                };
+                if loss.part.is_some() {
+                    shown.push((id, figures.clone()));
                 }
-                shown.extend(estimated.map(|estimated| (id, estimated)));
+                if let Some(figures) = figures.filter(|_| can_be_compared_with(loss)) {
+                    references.push(Reference {
+                        stage_losses: &loss.stage_losses,
+                        figures,
+                        is_superseded: is_superseded(id),
+                    });
+                }
             }
+            deeper.extend(references);
         }
     }
     shown
+}
+
+/// `deeper` are in the order of their losses at this stage. No way by a third result puts it on the wrong side of the best.
+fn place(own: &Figures, stage: usize, best: &Reference, deeper: &[Reference]) -> Figures {
+    let by = |reference: &Reference| moved(&reference.figures, reference.stage_losses[stage], own);
+    let distance = |reference: &Reference| (own.loss / reference.stage_losses[stage]).ln().abs();
+    let above = deeper.partition_point(|reference| reference.stage_losses[stage] < own.loss);
+    let neighbours = deeper.iter().skip(above.saturating_sub(1)).take(2);
+    let nearest = neighbours.min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(best);
+    let (by_best, by_nearest) = (by(best), by(nearest));
+    let are_on_one_side = (by_best.loss > best.figures.loss) == (by_nearest.loss > best.figures.loss);
+    if distance(best) > NEAR_THE_BEST && are_on_one_side { by_nearest } else { by_best }
 }
 
 /// A loss from before there were stages has none.
@@ -56,10 +89,12 @@ fn can_be_compared_with(loss: &Loss) -> bool {
 fn moved(deeper: &Figures, on_shared_text: f64, own: &Figures) -> Figures {
     let scale = own.loss / on_shared_text;
     // It is as unsure as the deeper result is, and more so for the text that it has not been scored on.
-    let margin = |theirs: Option<f64>, own_margin: Option<f64>| {
-        Some((theirs? * scale.max(1.0)).hypot(own_margin? * (1.0 - own.share).sqrt()))
+    let margin = |figure: fn(&Figures) -> (f64, Option<f64>)| {
+        let ((theirs, their_margin), (_, own_margin)) = (figure(deeper), figure(own));
+        let unscored = own_margin?.hypot(UNSURE_MOVE * (scale - 1.0) * theirs) * (1.0 - own.share).sqrt();
+        Some((their_margin? * scale.max(1.0)).hypot(unscored))
     };
-    let (loss, loss_margin) = (deeper.loss * scale, margin(deeper.loss_margin, own.loss_margin));
+    let (loss, loss_margin) = (deeper.loss * scale, margin(|figures| (figures.loss, figures.loss_margin)));
     Figures {
         loss,
         perplexity: loss.exp(),
@@ -67,8 +102,57 @@ fn moved(deeper: &Figures, on_shared_text: f64, own: &Figures) -> Figures {
         bpc: deeper.bpc * scale,
         loss_margin,
         perplexity_margin: loss_margin.map(|margin| stats::perplexity_margin(loss, margin)),
-        bpb_margin: margin(deeper.bpb_margin, own.bpb_margin),
-        bpc_margin: margin(deeper.bpc_margin, own.bpc_margin),
+        bpb_margin: margin(|figures| (figures.bpb, figures.bpb_margin)),
+        bpc_margin: margin(|figures| (figures.bpc, figures.bpc_margin)),
         ..own.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::Unit;
+
+    /// With its loss on the shortest stage, and on the whole sample if it has got that far.
+    fn loss(on_openings: f64, whole: Option<f64>) -> Loss {
+        let unit = |offset: f64| Unit {
+            nats: whole.unwrap_or(on_openings) + offset,
+            tokens: 1,
+            bytes: 1,
+            characters: 1,
+            document: 0,
+        };
+        let figures = Figures { share: whole.map_or(0.01, |_| 1.0), ..stats::figures(&[unit(-0.001), unit(0.001)]) };
+        Loss {
+            protocol: Protocol::default(),
+            part: whole.is_none().then(|| figures.clone().into()),
+            figures,
+            stage_losses: vec![on_openings; whole.map_or(1, |_| Stage::WHOLE.0 + 1)],
+            device: String::new(),
+            precision: String::new(),
+        }
+    }
+
+    fn shown(losses: Vec<Loss>) -> Figures {
+        let losses = (0..).map(CheckpointId).zip(losses).collect();
+        estimate(&losses, &|_| false).remove(0).1.unwrap()
+    }
+
+    #[test]
+    fn a_loss_far_from_the_best_is_placed_by_the_nearest_or_else_has_a_margin_to_match() {
+        // A run that memorises its openings. The first of these is 3.78 when whole.
+        let (part, memorised, near) = (loss(3.3, None), loss(1.4, Some(2.8)), loss(3.5, Some(3.98)));
+        let alone = shown(vec![part.clone(), memorised.clone()]);
+        assert!((alone.loss - 3.78).abs() < 1.5 * alone.loss_margin.unwrap(), "{alone:?}");
+        let beside = shown(vec![part, memorised, near]);
+        assert!((beside.loss - 3.78).abs() < beside.loss_margin.unwrap().min(0.05), "{beside:?}");
+    }
+
+    #[test]
+    fn no_third_result_makes_a_loss_the_best_that_is_worse_on_shared_text() {
+        for (own, expected) in [(2.06, 3.09), (2.12, 3.18)] {
+            let found = shown(vec![loss(own, None), loss(2.0, Some(3.0)), loss(2.16, Some(3.01))]);
+            assert!((found.loss - expected).abs() < 1e-9, "{found:?}");
+        }
     }
 }

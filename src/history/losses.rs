@@ -198,6 +198,23 @@ impl History {
         stages.min().unwrap_or(Some(Stage::WHOLE))
     }
 
+    /// Whether it was left part scored by earlier settings, and within this share of their lowest loss.
+    pub fn was_left_near_the_best(&self, checkpoint: CheckpointId, share: f64) -> bool {
+        let is_whole_under = |protocol| {
+            let mut all = self.losses.values().filter_map(|filed| filed.get(checkpoint));
+            all.any(|loss| loss.protocol == protocol && loss.part.is_none())
+        };
+        let is_retired = |key: &SetKey| key.name != TRAIN && self.sets.iter().all(|set| set.key != *key);
+        self.losses.iter().filter(|(key, _)| is_retired(key)).any(|(_, filed)| {
+            filed.get(checkpoint).filter(|own| !is_whole_under(own.protocol)).is_some_and(|own| {
+                let is_far_better = |other: &Loss| {
+                    other.protocol == own.protocol && other.figures.loss * (1.0 + share) < own.figures.loss
+                };
+                own.figures.loss.is_finite() && !filed.by_checkpoint.values().any(is_far_better)
+            })
+        })
+    }
+
     pub fn loss_count(&self, key: &SetKey) -> usize {
         self.losses.get(key).map_or(0, |filed| filed.by_checkpoint.len())
     }

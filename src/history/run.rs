@@ -223,6 +223,9 @@ pub struct Notice {
     pub best_loss: Option<f64>,
     /// How much of the sample both of those losses rest on.
     pub share: Option<f64>,
+    /// The steps that the rest of the sample may yet show to be better than the best.
+    #[serde(default)]
+    pub tied_steps: Vec<u64>,
     pub command_due: bool,
     pub webhook_due: bool,
     pub webhook_failures: u32,

@@ -36,6 +36,8 @@ pub struct Sampling {
     pub error: f64,
     /// How much of it may go when the rest of the sample has been scored.
     pub doubt: f64,
+    /// The change in training loss on the text that both have been scored on, where that is not all of it.
+    pub train_change: Option<f64>,
 }
 
 /// For the losses at two steps.
@@ -141,7 +143,7 @@ impl Judge {
         let rise = change(best_val, val);
         let sampling = if rise >= limits.rise / 2.0 { sampling(now.step, best.step) } else { Sampling::default() };
         let counted = if val - best_val > sampling.error { rise } else { 0.0 };
-        let train_change = best.train.zip(now.train).map(|(then, now)| change(then, now));
+        let train_change = sampling.train_change.or(best.train.zip(now.train).map(|(then, now)| change(then, now)));
         let train_blew_up = now.train.is_some_and(|train| train > 1.5 * self.lowest_train)
             && train_change.is_some_and(|change| change > 0.0);
         for (streak, holds) in self.streaks.iter_mut().zip([

@@ -14,7 +14,9 @@ fn judge(curve: impl IntoIterator<Item = (f64, f64)>, interval: u64, paired_erro
     curve
         .into_iter()
         .zip(1..)
-        .map(|pair| judge.next(point(pair), &mut |_, _| Sampling { error: paired_error.unwrap_or(0.0), doubt: 0.0 }))
+        .map(|pair| {
+            judge.next(point(pair), &mut |_, _| Sampling { error: paired_error.unwrap_or(0.0), ..Sampling::default() })
+        })
         .collect()
 }
 
@@ -93,7 +95,11 @@ fn a_part_scored_rise_is_an_alert_only_beyond_its_doubt() {
         let mut judge = Judge::new(Thresholds::default(), true);
         let curve = [(3.0, 3.0), (2.0, 2.0), (1.5, 2.02), (1.2, 2.04)].into_iter().zip(1..);
         let each = curve.map(|((train, val), step)| {
-            judge.next(Point { step, train: Some(train), val: Some(val) }, &mut |_, _| Sampling { error: 0.001, doubt })
+            judge.next(Point { step, train: Some(train), val: Some(val) }, &mut |_, _| Sampling {
+                error: 0.001,
+                doubt,
+                train_change: None,
+            })
         });
         each.fold(None, |_, verdict| Some((verdict.state, verdict.is_in_doubt))).unwrap()
     };

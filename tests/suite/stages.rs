@@ -35,10 +35,10 @@ fn val(run: &Value, step: u64) -> &Value {
 fn a_part_says_so_everywhere_and_in_time_becomes_the_whole() {
     let scene = long_scene(&[44, 88]);
     let mut daemon = scene.watch(&format!("{LONG} {ENDLESS_SHEET}"));
-    scene.wait_for_steps(&[44, 88]);
+    scene.wait_for_first_stages(&[44, 88]);
     wait_for("the sheet", || (scene.status()["underway"][0]["doing"] == "generating").then_some(()));
     scene.save(220, 220);
-    let part = scene.wait_for_steps(&[44, 88, 220]);
+    let part = scene.wait_for_first_stages(&[44, 88, 220]);
     let share = val(&part, 220)["share"].as_f64().unwrap();
     assert!(share > 0.0 && share <= 1.0 / 30.0, "{part}");
     assert_eq!((&part["best_step"], &part["part_scored"]), (&json!(88), &json!(3)));
@@ -72,7 +72,7 @@ fn a_part_is_placed_by_the_text_that_it_shares_with_a_whole_loss() {
     assert_eq!(val(&whole, 88)["share"], 1.0);
     scene.save(220, 220);
     let mut daemon = scene.watch(&format!("{LONG} {ENDLESS_SHEET}"));
-    let part = scene.wait_for_steps(&[88, 220]);
+    let part = scene.wait_for_first_stages(&[88, 220]);
     daemon.stop();
     let shared = scene.json("compare out@88 out@220");
     let number = |value: &Value| value.as_f64().unwrap();
@@ -80,6 +80,28 @@ fn a_part_is_placed_by_the_text_that_it_shares_with_a_whole_loss() {
     let shown = number(&val(&part, 220)["loss"]) / number(&val(&part, 88)["loss"]);
     assert!((shown - number(&shared["b"]["bpb"]) / number(&shared["a"]["bpb"])).abs() < 1e-9);
     assert_eq!(val(&scene.once(&format!("{LONG} --prompts none")), 220)["share"], 1.0);
+}
+
+#[test]
+fn a_slip_in_the_settings_keeps_the_copies_that_may_yet_be_the_best() {
+    let scene = long_scene(&[22, 88, 110]);
+    let mut daemon = scene.watch(&format!("{LONG} {ENDLESS_SHEET}"));
+    let kept = |run: &Value| {
+        let mut steps: Vec<_> =
+            run["kept"].as_array().unwrap().iter().map(|copy| copy["step"].as_u64().unwrap()).collect();
+        steps.sort();
+        steps
+    };
+    scene.wait_for_first_stages(&[22, 88, 110]);
+    let part = wait_for("the copies", || Some(scene.status()).filter(|run| kept(run) == [22, 88, 110]));
+    daemon.stop();
+    let loss = |step| val(&part, step)["loss"].as_f64().unwrap();
+    assert!((loss(110) / loss(88) - 1.0).abs() < 0.05 && loss(22) > 1.1 * loss(88), "{part}");
+    scene.shell("rm -r out/checkpoint-88 out/checkpoint-110");
+
+    assert_eq!(kept(&scene.once("out --prompts none")), [88, 110]);
+    let whole = scene.once(&format!("{LONG} --prompts none"));
+    assert_eq!((&val(&whole, 110)["share"], &whole["best_step"]), (&json!(1.0), &json!(88)));
 }
 
 #[test]
@@ -95,7 +117,7 @@ fn on_a_core_that_the_trainer_fills_the_shortest_stage_claims_its_share() {
     let mut trainer = on_the_core("timeout", "120 sha1sum /dev/zero").spawn().unwrap();
     let line = format!("watch --listen 127.0.0.1:0 --state state --sample-bytes 1MiB {LONG} {ENDLESS_SHEET}");
     let daemon = scene.start(&mut on_the_core(BINARY, &line));
-    let run = scene.wait_for_steps(&[88]);
+    let run = scene.wait_for_first_stages(&[88]);
     assert!(val(&run, 88)["share"].as_f64().unwrap() < 0.01, "{run}");
     wait_for("the reason", || (daemon.metric(r#"slow{run="out",reason="starved"}"#) == Some(1.0)).then_some(()));
     assert_has(scene.run("status").ok().stdout, "starved, since no core is idle");

@@ -218,13 +218,20 @@ impl Scene {
         runs.as_array().unwrap().iter().map(|run| run["name"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// Waits until exactly these steps are on the curve, all evaluated.
+    /// Waits until exactly these steps are on the curve, all with whole results.
     #[track_caller]
     pub fn wait_for_steps(&self, steps: &[u64]) -> Value {
-        wait_for(&format!("steps {steps:?}"), || {
-            Some(self.status())
-                .filter(|run| states(run) == steps.iter().map(|&step| (step, "evaluated".into())).collect::<Vec<_>>())
-        })
+        wait_for(&format!("steps {steps:?}"), || self.with_results_at(steps).filter(|run| run["part_scored"] == 0))
+    }
+
+    #[track_caller]
+    pub fn wait_for_first_stages(&self, steps: &[u64]) -> Value {
+        wait_for(&format!("first stages of {steps:?}"), || self.with_results_at(steps))
+    }
+
+    fn with_results_at(&self, steps: &[u64]) -> Option<Value> {
+        let evaluated: Vec<_> = steps.iter().map(|&step| (step, "evaluated".into())).collect();
+        Some(self.status()).filter(|run| states(run) == evaluated)
     }
 
     pub fn database(&self) -> rusqlite::Connection {

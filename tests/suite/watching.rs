@@ -93,8 +93,7 @@ fn a_file_overwritten_in_place_gives_one_result_a_step() {
     scene.write("out/ckpt.pt", &next[..100_000]);
     wait_for("the note", || scene.status()["notes"].to_string().contains("cut short").then_some(()));
     scene.write("out/ckpt.pt", &next);
-    scene.wait_for_steps(&[300, 400]);
-    let run = wait_for("whole results", || Some(scene.status()).filter(|run| run["part_scored"] == 0));
+    let run = scene.wait_for_steps(&[300, 400]);
     assert!(at(&run, 300)["splits"]["val"]["loss"].as_f64().unwrap() > loss("nanogpt-char") + 0.1);
     assert_close(&at(&run, 400)["splits"]["val"]["loss"], loss("nanogpt-char"));
 
