@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,21 +14,21 @@ from typing import Any
 
 from workload import CONTEXT, write_parts
 
-from daemon import Daemon, wait, watching
+from daemon import wait, watching
 
 HERE = Path(__file__).parent
 HOOK_STATES = ("overfitting", "diverged")
 
-# Trains on so many cores for so many seconds, and prints its steps a second.
+# Trains on so many cores. For each line of seconds that it is given, it prints its steps a second over that time.
 TRAINER = """
 import os, sys, time, torch
-cores, seconds = int(sys.argv[1]), float(sys.argv[2])
+cores = int(sys.argv[1])
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores]); torch.set_num_threads(cores)
-model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(8)])
-batch, steps = torch.randn(256, 1024), 0
-model(batch).sum().backward(); print(flush=True); start = time.time()
-while time.time() < start + seconds: model(batch).sum().backward(); steps += 1
-print(steps / (time.time() - start))
+model, batch = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(8)]), torch.randn(256, 1024)
+for line in sys.stdin:
+    start, steps = time.time(), 0
+    while time.time() < start + float(line): model(batch).sum().backward(); steps += 1
+    print(steps / (time.time() - start), flush=True)
 """
 
 
@@ -54,8 +55,25 @@ def save(source: Path, out: Path, limit: int = 2) -> None:
         shutil.rmtree(old)
 
 
+def status(options: argparse.Namespace, folder: Path) -> Any:
+    return ask(options.stepwatch, "status", "--json", "--state", folder / "state")[0]["runs"][0]
+
+
+def kept_best(found: Any) -> int | None:
+    return next((copy["step"] for copy in found["kept"] if copy["role"] == "best"), None)
+
+
+def is_settled(found: Any, losses: dict[int, float]) -> bool:
+    """Whether the true best is kept and wholly scored, or nothing is left that could put it there."""
+    whole = [one["step"] for one in found["checkpoints"] if one["splits"].get("val", {}).get("share") == 1]
+    best = min(losses, key=lambda step: losses[step])
+    return bool(not found["backlog"] and (kept_best(found) == best and best in whole or not found["part_scored"]))
+
+
 def replay(options: argparse.Namespace, scratch: Path) -> None:
-    print("| run | saves | a whole result | saves in that time | missed | hook, in saves | best kept | its loss |")
+    print(
+        "| run | saves | a whole result | saves in that time | missed | hook, in saves | kept best, over the true one | whole after |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for run in options.paths:
         data, saves = {"val": run / "val.jsonl", "train": run / "train.jsonl"}, checkpoints(run)
@@ -66,7 +84,7 @@ def replay(options: argparse.Namespace, scratch: Path) -> None:
         whole = ask(options.stepwatch, "eval", saves[-1][1], "--json", *flags(data))[1]
         for times in options.times:
             folder, fired = Path(tempfile.mkdtemp(dir=scratch)), None
-            hook = {"command": ["touch", str(folder / "fired")]}
+            hook = {"command": ["sh", "-c", "echo $STEPWATCH_STEP > fired"]}
             with watching(options.stepwatch, folder, {"dir": "out", "on_verdict": hook} | data):
                 start = time.time()
                 for number, (step, source) in enumerate(saves, 1):
@@ -74,9 +92,10 @@ def replay(options: argparse.Namespace, scratch: Path) -> None:
                     time.sleep(max(0, start + number * whole / times - time.time()))
                     if fired is None and (folder / "fired").exists():
                         fired = step
-                # Time for one more whole result, and no more.
-                time.sleep(whole)
-                found = ask(options.stepwatch, "status", "--json", "--state", folder / "state")[0]["runs"][0]
+                ended = time.time()
+                while not is_settled(found := status(options, folder), losses):
+                    time.sleep(0.5)
+                settling = time.time() - ended
             if options.logs:
                 shutil.copy(folder / "log", options.logs / f"{run.name}-{times}.log")
             scored = {one["step"] for one in found["checkpoints"] if one["state"] == "evaluated"}
@@ -84,10 +103,20 @@ def replay(options: argparse.Namespace, scratch: Path) -> None:
             if fired is None or due is None:
                 late = "silent, as with whole results" if fired == due else f"at {fired}, not at {due}"
             else:
-                late = f"{steps.index(fired) - steps.index(due):+}"
-            kept = next((copy["step"] for copy in found["kept"] if copy["role"] == "best"), None)
+                judged = int((folder / "fired").read_text())
+                late = f"{steps.index(judged) - steps.index(due):+} ({steps.index(fired) - steps.index(due):+})"
+            kept = kept_best(found)
             excess = f"{losses[kept] / min(losses.values()) - 1:+.2%}" if kept else ""
-            cells = [run.name, len(saves), f"{whole:.1f} s", times, len(set(steps) - scored), late, kept, excess]
+            cells = [
+                run.name,
+                len(saves),
+                f"{whole:.1f} s",
+                times,
+                len(set(steps) - scored),
+                late,
+                excess,
+                f"{settling:.0f} s",
+            ]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
@@ -136,39 +165,37 @@ def first(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def beside(options: argparse.Namespace, scratch: Path) -> None:
-    """A trainer alone and beside the daemon, in turn, while the checkpoints of a real run arrive."""
+    """A trainer alone and beside the daemon, in turn, since a machine's pace drifts. Each turn has one new checkpoint."""
     run, cores = options.paths[0], len(os.sched_getaffinity(0))
-    data, saves = {"val": run / "val.jsonl", "train": run / "train.jsonl"}, [path for _, path in checkpoints(run)][:2]
-
-    def pace(cores: int, session: bool, folder: Path, daemon: Daemon | None) -> tuple[float, int]:
-        command = [sys.executable, "-c", TRAINER, str(cores), str(options.seconds)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=session) as trainer:
-            assert trainer.stdout
-            trainer.stdout.readline()
-            verdicts = 0
-            for source in saves:
-                save(source, folder / "out")
-                time.sleep(options.seconds / len(saves) - 0.2)
-                verdicts += bool(daemon and daemon.total("evaluated_step") == int(source.name.split("-")[1]))
-            return float(trainer.stdout.read()), verdicts
-
-    print("| the trainer | its steps a second, alone | beside stepwatch | slower by | verdicts before the next save |")
-    print("|---|--:|--:|--:|--:|")
-    for name, used, session in [
+    config = {"dir": "out", "val": run / "val.jsonl", "train": run / "train.jsonl"}
+    print("| the trainer | slower by, with its standard error | verdicts within the turn |\n|---|--:|--:|")
+    for name, used, is_apart in [
         ("fills every core", cores, False),
         ("fills every core, from another terminal", cores, True),
         ("leaves one core idle", cores - 1, True),
     ]:
-        alone, watched = [], []
-        for _ in range(options.rounds):
-            alone.append(pace(used, session, Path(tempfile.mkdtemp(dir=scratch)), None)[0])
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            with watching(options.stepwatch, folder, {"dir": "out"} | data) as daemon:
-                watched.append(pace(used, session, folder, daemon))
-        paces, verdicts = zip(*watched, strict=True)
-        both = " | ".join(", ".join(f"{one:.1f}" for one in each) for each in (alone, paces))
-        arrived = f"{sum(verdicts)} of {options.rounds * len(saves)}"
-        print(f"| {name} | {both} | {1 - sum(paces) / sum(alone):.1%} | {arrived} |", flush=True)
+        folder, losses, verdicts = Path(tempfile.mkdtemp(dir=scratch)), [], 0
+        command, pipe = [sys.executable, "-c", TRAINER, str(used)], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=is_apart) as trainer:
+            pace(trainer, 1)
+            before = pace(trainer, options.seconds)
+            for step, source in checkpoints(run)[: options.rounds]:
+                with watching(options.stepwatch, folder, config) as daemon:
+                    save(source, folder / "out")
+                    watched = pace(trainer, options.seconds)
+                    verdicts += daemon.total("evaluated_step") == step
+                after = pace(trainer, options.seconds)
+                losses.append(1 - 2 * watched / (before + after))
+                before = after
+        error = statistics.stdev(losses) / len(losses) ** 0.5
+        print(f"| {name} | {statistics.mean(losses):.1%} ±{error:.1%} | {verdicts} of {len(losses)} |", flush=True)
+
+
+def pace(trainer: "subprocess.Popen[str]", seconds: float) -> float:
+    assert trainer.stdin
+    assert trainer.stdout
+    print(seconds, file=trainer.stdin, flush=True)
+    return float(trainer.stdout.readline())
 
 
 def main() -> None:
@@ -182,8 +209,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="first: a plain text file of at least 400 KB")
     parser.add_argument("--part", type=int, default=1, help=first.__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seconds", type=float, default=40, help="beside: the length of one round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8, help="beside: the length of a turn")
+    parser.add_argument("--rounds", type=int, default=12)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.paths[0].parent) as scratch:
         benchmarks[options.what](options, Path(scratch))

@@ -23,6 +23,9 @@ const WEBHOOK_HEAD_START: f64 = 5.0;
 /// The most seconds that the hook waits for more of the sample, if the time between saves is not known.
 const DEPTH_PATIENCE: f64 = 60.0;
 
+/// The share of the time between saves that is well before the next.
+const SPARE_SHARE: f64 = 0.5;
+
 /// The hook acts on the trainer's log once our own losses have not caught up with it for this many saves.
 const SAVES_TO_CATCH_UP: usize = 2;
 
@@ -211,14 +214,17 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
     }
 }
 
-/// Near ties for the best get the spare time before the next save, and so do whole figures where that is enough.
+/// The hook waits for whole figures where they keep up with the saves. Elsewhere near ties for the best get only the
+/// spare time that there is before the next save, since a verdict on part of the sample may be late already.
 fn waits_for_depth(run: &mut Run, now: f64) -> bool {
     if work::worth_waiting_for(run).is_empty() {
         return false;
     }
-    let gap = run.pace.usual_gap();
-    let patience = gap.map_or(DEPTH_PATIENCE, |seconds| if run.speed.keeps_up(gap) { seconds } else { seconds / 2.0 });
-    now - *run.alerting.awaiting_depth_since.get_or_insert(now) < patience
+    let (gap, waited) = (run.pace.usual_gap(), now - *run.alerting.awaiting_depth_since.get_or_insert(now));
+    match gap.zip(run.pace.silence(now)).filter(|_| !run.speed.keeps_up(gap)) {
+        Some((gap, since_the_save)) => waited.max(since_the_save) < SPARE_SHARE * gap,
+        None => waited < gap.unwrap_or(DEPTH_PATIENCE),
+    }
 }
 
 /// Keeps the hook from acting on the checkpoints that the run has so far.
