@@ -121,7 +121,7 @@ def replay(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def first(options: argparse.Namespace, scratch: Path) -> None:
-    """With `--part N`, the two whole results are N times those of an Nth of the sample, starting and prompts aside."""
+    """With `--part N`, a whole result is starting once and scoring an Nth of the sample N times, with no prompts."""
     text = options.text.read_text(encoding="utf-8")
     (scratch / "part").mkdir()
     parts, part = (
@@ -129,6 +129,8 @@ def first(options: argparse.Namespace, scratch: Path) -> None:
         write_parts(scratch / "part", text, (256 << 10) // options.part),
     )
     common = {"context": CONTEXT, "device": options.device}
+    if options.part > 1:
+        parts["prompts"] = part["prompts"] = Path("none")
     print("| model | first verdict | whole result | ratio | `check` says | transformers, losses alone |")
     print("|---|--:|--:|--:|--:|--:|")
     for model in options.paths:
@@ -142,15 +144,20 @@ def first(options: argparse.Namespace, scratch: Path) -> None:
             (folder / "draft").rename(folder / "out/checkpoint-1")
             wait(lambda: daemon.total("evaluated_step"), 0.05)  # noqa: B023
             verdict = time.time() - start
+            print(f"{model.name} has its first verdict after {verdict:.1f} s", file=sys.stderr)
         command = [options.stepwatch, "eval", model, "--json", "--ignore-eos", *flags(common)]
         whole = ask(*command, *flags(part))[1]
         if options.part > 1:
-            losses = ask(*command, *flags(part | {"prompts": "none"}))[1]
             starting = ask(*command, "--prompts", "none")[1]
-            whole += (options.part - 1) * (losses - starting)
-        check = [options.stepwatch, "check", folder / "out", "--json", "--state", folder / "state"]
+            whole += (options.part - 1) * (whole - starting)
+        check = [options.stepwatch, "check", folder / "out", "--json"]
         said = ask(*check, *flags(parts | common))[0]["runs"][0]
-        job = {"peer": "transformers", "folder": model, "dtype": "bfloat16", "threads": len(os.sched_getaffinity(0))}
+        job = {
+            "peer": "transformers",
+            "folder": model,
+            "dtype": options.peer_dtype,
+            "threads": len(os.sched_getaffinity(0)),
+        }
         job |= {
             "device": "cpu" if options.device == "cpu" else "cuda",
             "parts": {"val": part["val"], "train": part["train"]},
@@ -208,6 +215,7 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="replay: a folder for the daemon's logs")
     parser.add_argument("--text", type=Path, help="first: a plain text file of at least 400 KB")
     parser.add_argument("--part", type=int, default=1, help=first.__doc__)
+    parser.add_argument("--peer-dtype", default="bfloat16", help="first: the type that transformers runs in")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=8, help="beside: the length of a turn")
     parser.add_argument("--rounds", type=int, default=12)
