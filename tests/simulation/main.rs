@@ -129,11 +129,11 @@ fn the_database_keeps_them_too() {
 fn a_large_run_that_always_improves_is_copied_only_at_its_start_and_its_end() {
     for limit in [None, Some(2), Some(3), Some(1)] {
         for shares_disk in [true, false] {
-            let tally = play(0..8, |seed| Climate::always_improving(seed, limit, shares_disk));
+            let tally = play(0..20, |seed| Climate::always_improving(seed, limit, shares_disk));
             let (saves, copies) = (tally.get("save"), tally.get("copy"));
-            assert_eq!(saves, 8 * 30);
+            assert_eq!(saves, 20 * 30);
             // Only a trainer that deletes each checkpoint at its next save, out of a link's reach, leaves no choice.
-            let most = if limit == Some(1) && !shares_disk { saves } else { 8 * 4 };
+            let most = if limit == Some(1) && !shares_disk { saves } else { 20 * 4 };
             assert!(copies <= most, "{copies} copies of {saves} saves, with a limit of {limit:?}");
         }
     }
