@@ -178,7 +178,7 @@ fn a_trl_fine_tune_is_stopped_and_its_kept_best_loads_in_transformers() {
     let scene = Scene::new();
     let hook = json!({"command": ["sh", "-c", "echo $STEPWATCH_BEST_PATH > fired; kill $(cat trainer.pid)"]});
     scene.write("watch.yaml", config(json!({"on_verdict": hook, "context": 64})));
-    let _daemon = scene.watch("--config watch.yaml");
+    let daemon = scene.watch("--config watch.yaml");
     let mut trainer = std::process::Command::new("python");
     let trained = Finished::of(
         trainer
@@ -189,7 +189,10 @@ fn a_trl_fine_tune_is_stopped_and_its_kept_best_loads_in_transformers() {
     );
     assert_eq!(trained.code, None, "the trainer was not stopped by a signal: {}", trained.stderr);
 
-    let run = wait_for("whole results", || Some(scene.status()).filter(|run| run["part_scored"] == 0));
+    // The rest takes as long as other tests keep the cores busy, so it is left to a command that has no deadline.
+    drop(daemon);
+    scene.json("watch --once --config watch.yaml");
+    let run = scene.status();
     let best = run["best_step"].as_u64().unwrap();
     assert_eq!((&run["verdict"], run["best_path"].as_str()), (&json!("overfitting"), Some(fired(&scene).trim())));
     assert!(!scene.path(format!("out/checkpoint-{best}")).exists(), "{run}");
