@@ -245,6 +245,9 @@ pub struct Setup {
     pub threads: usize,
     pub streamed: bool,
     pub notes: Vec<String>,
+    /// For a check: one row as the model will see it, in runs of text, each with whether it is scored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub row: Vec<(String, bool)>,
     /// The stamps that the files of frozen samples have now.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub source_stamps: Vec<(SampleKey, Stamp)>,

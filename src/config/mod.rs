@@ -40,7 +40,8 @@ pub struct Settings {
     pub val: Vec<(String, AnyPath)>,
     pub train: Option<AnyPath>,
     pub text_field: Option<String>,
-    pub turns: Turns,
+    /// None to do as the trainer did.
+    pub turns: Option<Turns>,
     pub sample_bytes: SampleSize,
     pub context: Option<usize>,
     /// A sheet's file, [`NO_PROMPTS`], or none for the built-in sheet.
@@ -79,7 +80,7 @@ impl Settings {
             val,
             train: given.train,
             text_field: given.text_field,
-            turns: given.turns.unwrap_or_default(),
+            turns: given.turns,
             sample_bytes: given.sample_bytes.unwrap_or(SampleSize::Bytes(DEFAULT_SAMPLE_BYTES)),
             context: within("context", given.context, MAX_CONTEXT)?,
             prompts: given.prompts,

@@ -23,7 +23,7 @@ pub struct SetRecipes {
     size: SampleSize,
     text_field: Option<String>,
     context: Option<usize>,
-    turns: Turns,
+    turns: Option<Turns>,
     model: serde_json::Value,
 }
 
@@ -52,7 +52,7 @@ impl SetRecipes {
     }
 
     pub fn recipe(&self, sample: SampleKey) -> Recipe {
-        Recipe::of(&(sample, self.context, self.turns, &self.model))
+        Recipe::of(&(sample, self.context, self.turns.unwrap_or_default(), &self.model))
     }
 
     fn split(&self, name: &str, path: &AnyPath) -> Split {

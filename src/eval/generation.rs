@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Limits, Predictor, Progress, Request};
 use crate::fault::{fault, refuse};
 use crate::job::{Drafts, Job, Sheet};
-use crate::record::{AnyPath, Continuation, Decoding, Document, Prompt};
+use crate::record::{AnyPath, Continuation, Decoding, Prompt};
 use crate::text::corpus::Corpus;
 use crate::text::{Tokenizer, sheet, spans};
 
@@ -137,7 +137,7 @@ pub fn is_chat_tuned(job: &Job, tokenizer: &Tokenizer) -> bool {
     let holds_chat = |path: &AnyPath| {
         let first =
             Corpus::open(path, job.settings.text_field.as_deref(), tokenizer.size()).and_then(|corpus| corpus.first());
-        matches!(first, Ok(Some(Document::Chat(_) | Document::Completion(..))))
+        matches!(first, Ok(Some(document)) if document.is_conversation())
     };
     let ends_texts = |id: u32| {
         ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>"].iter().any(|token| tokenizer.id(token) == Some(id))

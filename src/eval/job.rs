@@ -10,7 +10,7 @@ use super::loading::{self, Sizes};
 use super::scorer::Scorer;
 use super::stages::Scoring;
 use super::worker::{emit, fail, progress};
-use super::{Builtin, Limits, Predictor, Subject, generation, loss, resources, stall, tasks, texts};
+use super::{Builtin, Limits, Predictor, Subject, generation, loss, resources, sampling, stall, tasks, texts};
 use crate::config::DeviceChoice;
 use crate::family::Spec;
 use crate::fault::{Cause, Fault, refuse};
@@ -18,8 +18,9 @@ use crate::job::{Begun, Content, Estimate, Event, Job, ModelPart, Purpose, Setup
 use crate::layout::Stamped;
 use crate::model::{Engine, Model, Plan};
 use crate::record::{AnyPath, SampleKey, Stage, Stamp, TaskResult};
-use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
+use crate::text::windows::Encoded;
+use crate::text::{Reading, Tokenizer};
 use crate::weights;
 
 /// The context when the trainer recorded none and the model would allow more.
@@ -101,7 +102,8 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
         tokenizer: tokenizer.origin.clone(),
         context,
         threads,
-        notes: subject.notes.clone(),
+        notes: work.notes.clone(),
+        row: work.row.clone(),
         source_stamps: source_stamps(job),
         chance_loss: (limits.vocabulary as f64).ln(),
         tokens: work.splits.iter().map(|split| (split.name().to_owned(), split.tokens())).collect(),
@@ -158,6 +160,8 @@ struct Prepared<'a> {
     job: &'a Job,
     tokenizer: &'a Tokenizer,
     splits: Vec<loss::Prepared>,
+    notes: Vec<String>,
+    row: Vec<(String, bool)>,
     sheet: Option<generation::Prepared>,
     tasks: Vec<ReadyTask<'a>>,
     /// Beside a trainer, a task that cannot be run does not hold up the others.
@@ -176,14 +180,20 @@ impl<'a> Prepared<'a> {
         context: usize,
     ) -> Result<Self> {
         let (settings, within) = (&job.settings, |positions| Limits { positions, ..limits });
-        let samples = loss::samples(job, tokenizer, &emit, &mut progress("sampling"))?;
-        let mut splits = Vec::new();
+        let samples = sampling::samples(job, tokenizer, &emit, &mut progress("sampling"))?;
+        let reading = Reading::new(settings, &subject.checkpoint.rows);
+        let (mut splits, mut notes, mut row) = (Vec::new(), subject.notes.clone(), Vec::new());
         for ((split, _), sample) in job.losses().zip(&samples) {
-            let prepared = loss::Prepared::new(split, sample, tokenizer, settings, context, subject.base_name())?;
+            let prepared = loss::Prepared::new(split, sample, tokenizer, &reading, context, subject.base_name())?;
             limits.admit_windows(prepared.windows(), tokenizer)?;
             splits.push(prepared);
+            notes.extend(reading.notes(&split.name, &sample.documents));
+            if job.purpose == Purpose::Check && row.is_empty() {
+                row = Encoded::new(&sample.documents[0], tokenizer, &reading)?.marked(tokenizer)?;
+            }
         }
-        let mut ready = Self { job, tokenizer, splits, sheet: None, tasks: Vec::new(), task_fault: None, texts: None };
+        let mut ready =
+            Self { job, tokenizer, splits, notes, row, sheet: None, tasks: Vec::new(), task_fault: None, texts: None };
         for work in &job.work {
             match work {
                 Work::Loss { split, begun, .. } => {
@@ -206,7 +216,8 @@ impl<'a> Prepared<'a> {
                     }
                 }
                 Work::Texts(texts) => {
-                    ready.texts = Some(texts::Scoring { texts, settings, tokenizer, limits: within(context) });
+                    ready.texts =
+                        Some(texts::Scoring { texts, reading: reading.clone(), tokenizer, limits: within(context) });
                 }
             }
         }

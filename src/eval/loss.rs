@@ -1,59 +1,22 @@
 //! From a frozen sample to its windows, and from their losses to a result.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use super::Progress;
 use super::slicing::{self, Cut, Cuts};
-use crate::config::{Settings, Split};
+use crate::config::Split;
 use crate::fault::refuse;
-use crate::job::{BegunLoss, Event, Job};
-use crate::record::{Protocol, Sample, Scored, Slice, Sliced, Slicing, Stage, TRAIN, digest};
-use crate::text::Tokenizer;
-use crate::text::corpus::Corpus;
-use crate::text::sample::{self, PIECE_BYTES, content_hash};
+use crate::job::BegunLoss;
+use crate::record::{Protocol, Sample, Scored, Slice, Sliced, Slicing, Stage, digest};
+use crate::text::sample::PIECE_BYTES;
 use crate::text::windows::{Encoded, Window, measure};
+use crate::text::{Reading, Tokenizer};
 
 /// Raise it when a change to scoring would move a loss.
 const SCORING_VERSION: u32 = 1;
 
 const FEW_DOCUMENTS: usize = 8;
-
-/// The sample of each of the job's splits, frozen now if it was not before. The training data is read once,
-/// both for its own sample and to look for the validation documents in it.
-pub fn samples(job: &Job, tokenizer: &Tokenizer, emit: &dyn Fn(Event), progress: Progress) -> Result<Vec<Sample>> {
-    let mut freeze = |split: &Split, see: &mut dyn FnMut(u64)| {
-        let corpus = Corpus::open(&split.path, job.settings.text_field.as_deref(), tokenizer.size())?;
-        let total = corpus.bytes();
-        sample::freeze(split, &corpus, tokenizer, &mut |hash, read| {
-            see(hash);
-            progress(read.min(total), total);
-        })
-    };
-    let mut fresh = Vec::new();
-    for (split, _) in job.losses().filter(|(split, known)| known.is_none() && split.name != TRAIN) {
-        fresh.push((split, freeze(split, &mut |_| ())?));
-    }
-    let train_is_new = job.losses().any(|(split, known)| known.is_none() && split.name == TRAIN);
-    if let Some(train) = job.train.as_ref().filter(|_| train_is_new || !fresh.is_empty()) {
-        let mut unmet: HashSet<_> = fresh.iter().flat_map(|(_, sample)| &sample.documents).map(content_hash).collect();
-        let sample = freeze(train, &mut |hash| _ = unmet.remove(&hash))?;
-        for (_, sample) in &mut fresh {
-            sample.in_training =
-                Some(sample.documents.iter().filter(|document| !unmet.contains(&content_hash(document))).count());
-        }
-        fresh.extend(train_is_new.then_some((train, sample)));
-    }
-    for (split, sample) in &fresh {
-        emit(Event::Frozen { sample_key: split.sample_key, sample: sample.clone() });
-    }
-    let mut fresh_for =
-        |name: &str| fresh.iter().position(|(split, _)| split.name == name).map(|at| fresh.remove(at).1);
-    job.losses()
-        .map(|(split, known)| known.cloned().or_else(|| fresh_for(&split.name)).context("a split has no sample"))
-        .collect()
-}
 
 /// A split, ready for the model, with what has been scored of it.
 pub struct Prepared {
@@ -69,14 +32,14 @@ impl Prepared {
         split: &Split,
         sample: &Sample,
         tokenizer: &Tokenizer,
-        settings: &Settings,
+        reading: &Reading,
         context: usize,
         also: &impl serde::Serialize,
     ) -> Result<Self> {
         let (mut units, mut whole) = (Vec::new(), Vec::new());
         for (document, content) in sample.documents.iter().enumerate() {
             let encoded =
-                Encoded::new(content, tokenizer, settings.turns).with_context(|| split.path.display().to_string())?;
+                Encoded::new(content, tokenizer, reading).with_context(|| split.path.display().to_string())?;
             let own = encoded.windows(context);
             // Margins need several units, so a long document, or one of only a few, gives one for each window.
             let by_window = encoded.bytes > PIECE_BYTES as u64 || sample.documents.len() < FEW_DOCUMENTS;
@@ -100,7 +63,7 @@ impl Prepared {
             |cut: &Cut| split_off(&mut whole[cut.unit], &targets(&units[cut.unit])[cut.tokens.clone()], tokenizer);
         let slicing = Slicing { slices: cuts.each.iter().map(slice).collect::<Result<_>>()?, ends: cuts.ends() };
 
-        let text_hash = digest(&(&sample.documents, settings.turns));
+        let text_hash = digest(&(&sample.documents, reading.turns));
         let windows: Vec<_> = units.iter().flatten().collect();
         let protocol = Protocol::of(&(SCORING_VERSION, &text_hash, &windows, also));
         let sliced = Sliced { slicing, nats: Vec::new() };

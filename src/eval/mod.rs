@@ -10,6 +10,7 @@ mod loss;
 mod packing;
 mod precision;
 mod resources;
+mod sampling;
 mod scorer;
 mod slicing;
 mod stages;

@@ -3,20 +3,19 @@
 use anyhow::Result;
 
 use super::{Detail, Limits, Predictor, Progress, total_nats};
-use crate::config::Settings;
 use crate::job::Texts;
 use crate::model::Prediction;
 use crate::record::{Document, TextScore, Unit};
-use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
 use crate::text::windows::{Encoded, Window};
+use crate::text::{Reading, Tokenizer};
 
 /// Documents are gathered until they have this many tokens, or are this many.
 const BATCH_TOKENS: usize = 16 << 10;
 
 pub struct Scoring<'a> {
     pub texts: &'a Texts,
-    pub settings: &'a Settings,
+    pub reading: Reading,
     pub tokenizer: &'a Tokenizer,
     /// `positions` is the context.
     pub limits: Limits,
@@ -57,7 +56,7 @@ impl Scoring<'_> {
     }
 
     fn prepare(&self, index: usize, document: &Document, drops_prefix: bool) -> Result<Waiting> {
-        let mut encoded = Encoded::new(document, self.tokenizer, self.settings.turns)?;
+        let mut encoded = Encoded::new(document, self.tokenizer, &self.reading)?;
         self.limits.admit(&encoded.tokens, self.tokenizer)?;
         let mut windows = [encoded.windows(self.limits.positions), Vec::new()];
         let tokens = windows[0].iter().map(|window| window.targets.len() as u64).sum();

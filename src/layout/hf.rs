@@ -6,13 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Deserialize;
-use serde_json::{Map, Value};
 
-use super::{Checkpoint, Format, MAX_STEP, labelled_step};
+use super::{Checkpoint, Format, trainer};
 use crate::fault::{fault, refuse};
 use crate::files;
 use crate::pickle::Archive;
-use crate::record::{Logged, Start, TrainerSettings};
 
 pub(super) const STATE: &str = "trainer_state.json";
 pub(super) const ARGUMENTS: &str = "training_args.bin";
@@ -67,29 +65,7 @@ pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
     let mut found = Checkpoint::new(dir, format, weights);
     found.facts.adapter = format == Format::Peft;
     found.config = files::read_json_if_present(&dir.join(config))?;
-    if dir.join(STATE).exists() {
-        let state = read_trainer_state(&dir.join(STATE))?;
-        found.step = state.step.or(found.step);
-        found.facts.last_step = state.last_step;
-        found.facts.save_steps = state.save_steps;
-        found.logged = state.logged;
-        found.log_file = Some(dir.join(STATE));
-        found.spared_step = state.best_step;
-    }
-    // These only refine defaults, so a file that cannot be read is as good as none.
-    if let Ok(archive) = Archive::open(&dir.join(ARGUMENTS)) {
-        let arguments = archive.pickle.root();
-        // `save_model` leaves no step and no log, so only these tell one job's model from another's.
-        if found.log_file.is_none() && labelled_step(&files::name(dir).to_lowercase()).is_none() {
-            found.start = Start::Fresh(TrainerSettings::of(&arguments.json()));
-        }
-        let length = ["max_length", "max_seq_length"].iter().find_map(|key| arguments.get(key)?.count());
-        found.training_length = length.filter(|&length| length > 0).map(|length| length as usize);
-        if arguments.get("save_strategy").and_then(|strategy| strategy.argument(0)?.str()) == Some("best") {
-            found.facts.hides_overfitting =
-                Some("the Trainer saves only when its metric improves; set save_strategy=\"steps\"".into());
-        }
-    }
+    trainer::describe(dir, &mut found)?;
     Ok(found)
 }
 
@@ -189,46 +165,5 @@ fn is_unfilled(file: &std::fs::File, listed: &safetensors::tensor::Metadata, dat
             file.read_exact_at(&mut bytes, from).is_ok() && bytes.iter().all(|&byte| byte == 0)
         };
         blank_before(end) && blank_before(end - (end - start) / 10)
-    })
-}
-
-pub struct TrainerState {
-    pub step: Option<u64>,
-    pub last_step: Option<u64>,
-    pub save_steps: Option<u64>,
-    pub best_step: Option<u64>,
-    pub logged: Vec<Logged>,
-}
-
-pub fn read_trainer_state(path: &Path) -> Result<TrainerState> {
-    #[derive(Deserialize)]
-    struct Written {
-        global_step: Option<u64>,
-        max_steps: Option<i64>,
-        /// It may be a share of the run.
-        save_steps: Option<f64>,
-        best_model_checkpoint: Option<PathBuf>,
-        #[serde(default)]
-        log_history: Vec<Map<String, Value>>,
-    }
-    let written: Written = files::parse_json(&files::read_text(path)?)
-        .map_err(|error| fault!(Incomplete, "{} is cut short or is not a Trainer state: {error}", path.display()))?;
-    let rows = &written.log_history;
-    // With several validation sets the keys are `eval_NAME_loss`, and the first set decides.
-    let mut keys = rows.iter().flat_map(Map::keys).filter(|key| key.starts_with("eval_") && key.ends_with("_loss"));
-    let val_key = keys.clone().find(|key| *key == "eval_loss").or_else(|| keys.next());
-    let number = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok());
-    let logged = rows.iter().filter_map(|row| {
-        let train_loss = row.get("loss").and_then(number);
-        let val_loss = val_key.and_then(|key| number(row.get(key)?));
-        let step = row.get("step")?.as_u64().filter(|&step| step <= MAX_STEP)?;
-        train_loss.or(val_loss).map(|_| Logged { step, train_loss, val_loss, val_bpb: None })
-    });
-    Ok(TrainerState {
-        step: written.global_step,
-        last_step: written.max_steps.filter(|&steps| steps > 0).map(|steps| steps as u64),
-        save_steps: written.save_steps.filter(|&steps| steps >= 1.0).map(|steps| steps as u64),
-        best_step: written.best_model_checkpoint.and_then(|path| super::labelled_step(&files::name(&path))),
-        logged: logged.collect(),
     })
 }

@@ -40,10 +40,11 @@ pub fn read_log(path: &Path) -> Result<Log> {
     let text = String::from_utf8_lossy(&bytes);
     let is_state = text.trim_start().starts_with('{')
         && (text.contains("\"log_history\"") || files::name(path).ends_with(".json"));
-    let (written, rescored_train) = match is_state.then(|| hf::read_trainer_state(path)).transpose()? {
-        Some(state) => (state.logged, false),
-        None => table(&text, path)?.map_or_else(|| console(&text), |rows| (rows, false)),
-    };
+    let (written, rescored_train) =
+        match is_state.then(|| super::trainer_state::read_trainer_state(path)).transpose()? {
+            Some(state) => (state.logged, false),
+            None => table(&text, path)?.map_or_else(|| console(&text), |rows| (rows, false)),
+        };
     if written.is_empty() {
         refuse!(
             Corrupt,

@@ -7,7 +7,10 @@ mod listing;
 mod log;
 mod nanochat;
 mod nanogpt;
+mod rows;
 mod stamp;
+mod trainer;
+mod trainer_state;
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +20,7 @@ use serde_json::Value;
 pub use hf::{is_tokenizer_file, safetensors_header};
 pub use listing::{Candidate, candidates, latest, numbered_candidate, runs_in, series};
 pub use log::read_log;
+pub use rows::{RowSettings, Truncation};
 pub use stamp::Stamped;
 
 use crate::fault::refuse;
@@ -63,6 +67,7 @@ pub struct Checkpoint {
     pub tokenizer_places: Vec<PathBuf>,
     /// The sequence length used in training, where recorded.
     pub training_length: Option<usize>,
+    pub rows: RowSettings,
     pub logged: Vec<Logged>,
     /// The file that `logged` is from, if the trainer saves its whole log with each checkpoint.
     pub log_file: Option<PathBuf>,
@@ -83,6 +88,7 @@ impl Checkpoint {
             config: Value::Null,
             tokenizer_places: folder.ancestors().take(2).map(Path::to_owned).collect(),
             training_length: None,
+            rows: RowSettings::default(),
             logged: Vec::new(),
             log_file: None,
             start: Start::Unknown,

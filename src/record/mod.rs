@@ -1,18 +1,24 @@
 //! The results that workers produce and the store keeps.
 
+mod document;
+mod generation;
 mod identity;
+mod sample;
 mod stages;
 mod task;
 
-use std::ops::{Deref, Range};
+use std::ops::Deref;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use document::*;
+pub use generation::*;
 pub use identity::{
     Architecture, ContentHash, Fingerprint, Protocol, Recipe, SampleKey, Series, Stamp, TrainerSettings, digest,
 };
+pub use sample::*;
 pub use stages::{Slice, Sliced, Slicing, Stage, reals};
 pub use task::{Baseline, Measure, Measures, Outcome, Question, TaskFigures, TaskResult};
 
@@ -74,60 +80,6 @@ impl<'de> Deserialize<'de> for AnyPath {
             Written::Bytes(bytes) => std::ffi::OsString::from_vec(bytes).into(),
         }))
     }
-}
-
-/// One turn of a conversation. Other keys, such as tool calls, are kept for the chat template.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-    #[serde(flatten)]
-    pub extra: serde_json::Map<String, serde_json::Value>,
-}
-
-impl Message {
-    pub fn new(role: &str, content: impl Into<String>) -> Self {
-        Self { role: role.to_owned(), content: content.into(), extra: Default::default() }
-    }
-}
-
-/// A document, or a piece of a long one.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Document {
-    Text(String),
-    Tokens(Vec<u32>),
-    /// Token ids, and for each whether the trainer takes a loss on it.
-    Labelled(Vec<u32>, Vec<bool>),
-    Chat(Vec<Message>),
-    /// A prompt and its completion: one exchange for a chat model, running text for any other.
-    Completion(String, String),
-}
-
-impl Document {
-    /// Enough to know it by.
-    pub fn excerpt(&self) -> String {
-        let text = match self {
-            Self::Text(text) | Self::Completion(text, _) => text,
-            Self::Chat(messages) => {
-                messages.iter().find(|message| message.role != "system").map_or("", |message| &message.content)
-            }
-            Self::Tokens(ids) | Self::Labelled(ids, _) => {
-                return format!("{} token ids, from {:?}", ids.len(), &ids[..ids.len().min(6)]);
-            }
-        };
-        crate::escape::excerpt(text.trim_start(), 120)
-    }
-}
-
-/// The frozen text on which every checkpoint of a run is scored.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sample {
-    pub documents: Vec<Document>,
-    /// Sizes and times of the source files when the sample was taken.
-    pub source_stamp: Stamp,
-    /// How many of these documents were also met in the training data, if that was read.
-    pub in_training: Option<usize>,
 }
 
 /// The unit of sampling error: a piece, or one window of a document that is scored whole.
@@ -260,84 +212,6 @@ pub enum Start {
 impl Start {
     pub fn settings(self) -> Option<TrainerSettings> {
         if let Self::Fresh(settings) = self { Some(settings) } else { None }
-    }
-}
-
-/// One entry of a prompt sheet: `text` to continue, or `messages` to answer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Prompt {
-    pub id: String,
-    /// For a conversation, its turns written out for reading.
-    pub text: String,
-    pub messages: Option<Vec<Message>>,
-    pub expected: Option<String>,
-}
-
-/// How continuations are chosen. A temperature of 0 is greedy.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Decoding {
-    pub max_new_tokens: usize,
-    pub temperature: f64,
-    pub seed: u64,
-    pub ignore_eos: bool,
-}
-
-impl Decoding {
-    pub fn greedy(max_new_tokens: usize) -> Self {
-        Self { max_new_tokens, temperature: 0.0, seed: 0, ignore_eos: false }
-    }
-
-    /// Equal for two generations exactly when prompt and settings were the same.
-    pub fn protocol(&self, prompt: &Prompt) -> String {
-        digest(&(self, &prompt.text, &prompt.messages, &prompt.expected))
-    }
-}
-
-/// What a checkpoint wrote for one prompt. Spans count characters of `text`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Continuation {
-    pub text: String,
-    pub token_ids: Vec<u32>,
-    /// Whether a space joins `text` to the prompt. Some tokenizers drop it when they decode the ids alone.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub space_before: bool,
-    /// Why the prompt was not run.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub skipped: Option<String>,
-    /// Whether the model ended the text itself.
-    pub stopped: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub passed: Option<bool>,
-    pub repeated: Vec<Range<usize>>,
-    /// Absent when there was no training text to search.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub copied: Option<Vec<Range<usize>>>,
-}
-
-/// How the whole sheet went at one checkpoint; each figure is a share of 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct SheetHealth {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub repetition: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub copied: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pass_rate: Option<f64>,
-}
-
-impl SheetHealth {
-    pub fn of(sheet: &[Continuation]) -> Self {
-        let share = |parts: &mut dyn Iterator<Item = (usize, usize)>| {
-            let (part, whole) = parts.fold((0, 0), |sum, next| (sum.0 + next.0, sum.1 + next.1));
-            (whole > 0).then(|| part as f64 / whole as f64)
-        };
-        let covered = |spans: &[Range<usize>], text: &str| (spans.iter().map(Range::len).sum(), text.chars().count());
-        Self {
-            repetition: share(&mut sheet.iter().map(|one| covered(&one.repeated, &one.text))),
-            copied: share(&mut sheet.iter().filter_map(|one| Some(covered(one.copied.as_ref()?, &one.text)))),
-            pass_rate: share(&mut sheet.iter().filter_map(|one| Some((usize::from(one.passed?), 1)))),
-        }
     }
 }
 

@@ -6,6 +6,7 @@ mod cross_check;
 mod kept;
 mod loading;
 mod notes;
+mod overlap;
 pub mod sheet;
 
 use std::path::Path;
@@ -16,7 +17,7 @@ pub use board::{Board, CurvePoint, Entry};
 pub use cross_check::cross_check;
 pub use kept::{Kept, path_of_step};
 pub use loading::{find_run, run_at};
-pub use notes::overlap_note;
+pub use overlap::overlap_note;
 
 use crate::fault::Cause;
 use crate::history::{CheckpointRecord, CheckpointState, Curve, History, TaskScores, Underway};

@@ -1,6 +1,6 @@
 //! What there is to say about a run besides its verdict.
 
-use super::{Summary, cross_check};
+use super::{Summary, cross_check, overlap_note};
 use crate::history::{CheckpointKind, CopyRole, Curve, History, TaskScores, WITHHELD};
 
 pub(super) fn about(history: &History, summary: &Summary, curves: &[Curve], tasks: &TaskScores) -> Vec<String> {
@@ -74,13 +74,4 @@ fn about_curve(history: &History, curve: &Curve, is_first: bool) -> Vec<String> 
         notes.push(format!("{left_off} results on {name} used another tokenizer, template or context than the latest, and are kept off the curve."));
     }
     notes
-}
-
-/// `documents` are those of the whole sample, where that number is known.
-pub fn overlap_note(set: &str, in_training: Option<u64>, documents: Option<u64>) -> Option<String> {
-    let count = in_training.filter(|&count| count > 0)?;
-    let of_all = documents.map_or(String::new(), |documents| format!(" {documents}"));
-    Some(format!(
-        "{count} of the{of_all} documents of {set} are also in the training data, where they hide overfitting."
-    ))
 }

@@ -2,6 +2,7 @@
 
 pub mod chat;
 pub mod corpus;
+mod reading;
 pub mod sample;
 pub mod sheet;
 pub mod spans;
@@ -9,5 +10,7 @@ pub mod task;
 mod tokenizer;
 mod vocabulary;
 pub mod windows;
+mod words;
 
+pub use reading::Reading;
 pub use tokenizer::{Tokenizer, tokenizer_files};

@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Tokenizer;
 use super::corpus::{Corpus, Sink};
+use super::words::text_of;
 use crate::config::{MAX_SAMPLE_BYTES, SampleSize, Split};
 use crate::fault::refuse;
 use crate::record::{Document, Sample};
@@ -27,18 +28,6 @@ pub fn content_hash(document: &Document) -> u64 {
         Document::Tokens(ids) => xxh3_64(bytemuck::cast_slice(ids)),
         other => xxh3_64(&serde_json::to_vec(other).expect("plain data serialises")),
     }
-}
-
-/// The text that a document holds.
-pub fn text_of(document: Document, tokenizer: &Tokenizer) -> Result<Vec<u8>> {
-    Ok(match document {
-        Document::Text(text) => text.into_bytes(),
-        Document::Tokens(ids) | Document::Labelled(ids, _) => tokenizer.bytes(&ids, false)?,
-        Document::Chat(messages) => {
-            messages.into_iter().map(|message| message.content).collect::<Vec<_>>().join("\n").into_bytes()
-        }
-        Document::Completion(prompt, completion) => (prompt + &completion).into_bytes(),
-    })
 }
 
 /// What a piece counts towards the budget: its bytes of text. Special tokens have none, yet take time to score.

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::Tokenizer;
 use super::corpus::{Corpus, Sink};
-use super::sample::text_of;
+use super::words::text_of;
 
 /// A loop covers at least this many characters. A unit as long as `LONG_UNIT` need only be said twice; a shorter one, three times.
 const MIN_LOOP: usize = 24;

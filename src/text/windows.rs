@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::Tokenizer;
+use super::{Reading, Tokenizer};
 use crate::config::Turns;
 use crate::fault::fault;
-use crate::record::{Document, Message};
+use crate::record::{Document, Message, Pair};
 
 /// A document ready to score. The first token is context only.
 pub struct Encoded {
@@ -45,7 +45,23 @@ pub fn measure(bytes: &[u8]) -> (u64, u64) {
 }
 
 impl Encoded {
-    pub fn new(document: &Document, tokenizer: &Tokenizer, turns: Turns) -> Result<Self> {
+    /// The chosen reply and the rejected one, each after the prompt, which never counts.
+    pub fn pair(pair: &Pair, tokenizer: &Tokenizer, _: &Reading) -> Result<[Self; 2]> {
+        let replies = Reading { turns: Turns::Assistant };
+        Ok([Self::new(&pair.chosen, tokenizer, &replies)?, Self::new(&pair.rejected, tokenizer, &replies)?])
+    }
+
+    /// Its text in runs, each with whether it is scored.
+    pub fn marked(&self, tokenizer: &Tokenizer) -> Result<Vec<(String, bool)>> {
+        let is_scored = |at: usize| at > 0 && self.mask.as_ref().is_none_or(|mask| mask[at]);
+        let positions = Vec::from_iter(0..self.tokens.len());
+        let run = |run: &[usize]| Ok((tokenizer.decode(&self.tokens[run[0]..][..run.len()])?, is_scored(run[0])));
+        positions.chunk_by(|&a, &b| is_scored(a) == is_scored(b)).map(run).collect()
+    }
+
+    /// Of a preference pair, the chosen reply.
+    pub fn new(document: &Document, tokenizer: &Tokenizer, reading: &Reading) -> Result<Self> {
+        let turns = reading.turns;
         let with = |tokens, mask: Option<Vec<bool>>, text: &[u8]| {
             let (bytes, characters) = measure(text);
             Self { tokens, mask: mask.filter(|_| turns == Turns::Assistant), bytes, characters }
@@ -58,6 +74,10 @@ impl Encoded {
                 .collect()
         };
         Ok(match document {
+            Document::Pair(pair) => {
+                let [chosen, _] = Self::pair(pair, tokenizer, reading)?;
+                chosen
+            }
             Document::Text(text) => with(tokenizer.encode_document(text)?, None, text.as_bytes()),
             Document::Tokens(ids) => {
                 let text = tokenizer.bytes(ids, false)?;
@@ -67,7 +87,7 @@ impl Encoded {
                 with(if has_prefix { ids.clone() } else { tokenizer.prefixed(ids) }, None, &text)
             }
             Document::Labelled(ids, labelled) => {
-                let whole = Self::new(&Document::Tokens(ids.clone()), tokenizer, turns)?;
+                let whole = Self::new(&Document::Tokens(ids.clone()), tokenizer, reading)?;
                 let counted = ids.iter().zip(labelled).filter(|(_, labelled)| **labelled || turns == Turns::All);
                 let text = tokenizer.bytes(&counted.map(|(&id, _)| id).collect::<Vec<_>>(), false)?;
                 let mask = [&vec![false; whole.tokens.len() - ids.len()], &labelled[..]].concat();
@@ -76,7 +96,7 @@ impl Encoded {
             Document::Completion(prompt, completion) => {
                 let messages = [Message::new("user", prompt), Message::new("assistant", completion)];
                 if tokenizer.chat.is_some() {
-                    return Self::new(&Document::Chat(messages.into()), tokenizer, turns);
+                    return Self::new(&Document::Chat(messages.into()), tokenizer, reading);
                 }
                 let tokens = tokenizer.encode_document(&format!("{prompt}{completion}"))?;
                 let start = shared_length(&tokens, &tokenizer.encode_document(prompt)?);

@@ -1,0 +1,48 @@
+//! Freezing the samples that a job needs.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+
+use super::Progress;
+use crate::config::Split;
+use crate::job::{Event, Job};
+use crate::record::{Sample, TRAIN};
+use crate::text::Tokenizer;
+use crate::text::corpus::Corpus;
+use crate::text::sample::{self, content_hash};
+
+/// The sample of each of the job's splits, frozen now if it was not before. The training data is read once,
+/// both for its own sample and to look for the validation documents in it.
+pub fn samples(job: &Job, tokenizer: &Tokenizer, emit: &dyn Fn(Event), progress: Progress) -> Result<Vec<Sample>> {
+    let mut freeze = |split: &Split, see: &mut dyn FnMut(u64)| {
+        let corpus = Corpus::open(&split.path, job.settings.text_field.as_deref(), tokenizer.size())?;
+        let total = corpus.bytes();
+        sample::freeze(split, &corpus, tokenizer, &mut |hash, read| {
+            see(hash);
+            progress(read.min(total), total);
+        })
+    };
+    let mut fresh = Vec::new();
+    for (split, _) in job.losses().filter(|(split, known)| known.is_none() && split.name != TRAIN) {
+        fresh.push((split, freeze(split, &mut |_| ())?));
+    }
+    let train_is_new = job.losses().any(|(split, known)| known.is_none() && split.name == TRAIN);
+    if let Some(train) = job.train.as_ref().filter(|_| train_is_new || !fresh.is_empty()) {
+        let mut unmet: HashSet<_> = fresh.iter().flat_map(|(_, sample)| &sample.documents).map(content_hash).collect();
+        let sample = freeze(train, &mut |hash| _ = unmet.remove(&hash))?;
+        for (_, sample) in &mut fresh {
+            sample.in_training =
+                Some(sample.documents.iter().filter(|document| !unmet.contains(&content_hash(document))).count());
+        }
+        fresh.extend(train_is_new.then_some((train, sample)));
+    }
+    for (split, sample) in &fresh {
+        emit(Event::Frozen { sample_key: split.sample_key, sample: sample.clone() });
+    }
+    let mut fresh_for =
+        |name: &str| fresh.iter().position(|(split, _)| split.name == name).map(|at| fresh.remove(at).1);
+    job.losses()
+        .map(|(split, known)| known.cloned().or_else(|| fresh_for(&split.name)).context("a split has no sample"))
+        .collect()
+}
