@@ -16,9 +16,12 @@ fn tokenizer_of(checkpoint: &std::path::Path) -> Tokenizer {
 }
 
 fn encode(tokenizer: &Tokenizer, messages: &Value) -> (Vec<u32>, Vec<bool>) {
-    let encoded =
-        Encoded::new(&Document::Chat(serde_json::from_value(messages.clone()).unwrap()), tokenizer, Turns::Assistant)
-            .unwrap();
+    let encoded = Encoded::new(
+        &Document::Chat(serde_json::from_value(messages.clone()).unwrap()),
+        tokenizer,
+        &stepwatch::text::Reading { turns: Turns::Assistant },
+    )
+    .unwrap();
     (encoded.tokens, encoded.mask.unwrap())
 }
 

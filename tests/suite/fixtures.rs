@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use stepwatch::config::{DeviceChoice, Section, Settings, Turns};
+use stepwatch::config::{DeviceChoice, Section, Settings};
 use stepwatch::eval::{Builtin, Detail, Predictor, Subject};
 use stepwatch::job::ModelPart;
 use stepwatch::model::{Demand, Model, Plan, device};
@@ -24,8 +24,12 @@ pub fn token_losses(
 ) -> (Vec<u32>, Vec<f32>) {
     let settings = Settings::new(section).unwrap();
     let subject = Subject::open(checkpoint, checkpoint, &settings, ModelPart::Whole).unwrap();
-    let encoded =
-        Encoded::new(&Document::Text(text.into()), &subject.tokenizer(&settings).unwrap(), Turns::All).unwrap();
+    let encoded = Encoded::new(
+        &Document::Text(text.into()),
+        &subject.tokenizer(&settings).unwrap(),
+        &stepwatch::text::Reading::new(&settings, &subject.checkpoint.rows),
+    )
+    .unwrap();
     let (spec, chosen) = (subject.spec().unwrap(), device::choose(device, false, 0).unwrap());
     let plan = Plan::new(
         &spec,
