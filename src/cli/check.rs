@@ -237,6 +237,24 @@ fn forecast(mut job: Job, wanted: &Wanted, findings: &mut Findings) -> Result<()
     Ok(())
 }
 
+/// Scored text is in double brackets. The middle of a long run is left out.
+fn marked(row: &[(String, bool)]) -> String {
+    const SHOWN: usize = 150;
+    let run = |(text, is_scored): &(String, bool)| {
+        let characters: Vec<_> = text.chars().collect();
+        let text = match characters.len().checked_sub(2 * SHOWN + 40) {
+            Some(_) => {
+                let (start, end) = (&characters[..SHOWN], &characters[characters.len() - SHOWN..]);
+                let left_out = characters.len() - 2 * SHOWN;
+                format!("{} … {left_out} more characters … {}", String::from_iter(start), String::from_iter(end))
+            }
+            None => text.clone(),
+        };
+        if *is_scored { format!("⟦{text}⟧") } else { text }
+    };
+    row.iter().map(run).collect::<String>() + "  (⟦scored⟧)"
+}
+
 fn describe(findings: &Findings) -> String {
     let mut facts = vec![("checkpoints".to_owned(), findings.checkpoints.to_string())];
     let mut add = |name: &str, value: String| facts.push((name.to_owned(), value));
@@ -251,6 +269,9 @@ fn describe(findings: &Findings) -> String {
         add("tokenizer", setup.tokenizer.clone());
         for (set, (_, tokens)) in findings.sets.iter().zip(&setup.tokens) {
             add(&set.name, format!("{tokens} tokens of {}, in windows of {}", set.path, setup.context));
+        }
+        if !setup.row.is_empty() {
+            add("a row", marked(&setup.row));
         }
         add("prompts", setup.prompts.to_string());
         for (task, items, shots) in &setup.tasks {

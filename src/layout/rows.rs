@@ -22,7 +22,10 @@ pub struct Truncation {
 impl RowSettings {
     /// `arguments` are those in `training_args.bin`.
     pub(super) fn of(arguments: &Value) -> Self {
-        let length = arguments["max_length"].as_u64().filter(|&length| length > 0 && arguments["packing"] != true);
+        let is_packed = arguments["eval_packing"].as_bool().unwrap_or(arguments["packing"] == true);
+        // Of the ways to pack, only this one throws away what does not fit.
+        let is_cut = !is_packed || arguments["packing_strategy"] == "bfd";
+        let length = arguments["max_length"].as_u64().filter(|&length| length > 0 && is_cut);
         let keeps_end = arguments["truncation_mode"] == "keep_end";
         Self {
             assistant_only: arguments["assistant_only_loss"].as_bool(),

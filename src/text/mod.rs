@@ -1,7 +1,9 @@
 //! Text on its way to and from a model: tokenizers, corpora, frozen samples, windows, prompt sheets and tasks.
 
+mod added_tokens;
 pub mod chat;
 pub mod corpus;
+mod encoding;
 mod reading;
 pub mod sample;
 pub mod sheet;

@@ -1,23 +1,88 @@
 //! Which tokens of a row count: as the user says, else as the trainer did.
 
 use crate::config::{Settings, Turns};
-use crate::layout::RowSettings;
+use crate::layout::{RowSettings, Truncation};
 use crate::record::Document;
 
 #[derive(Clone, Debug)]
 pub struct Reading {
+    /// Of a conversation that is not split into a prompt and a completion.
     pub turns: Turns,
+    /// Of one that is, whether the turns of others are left out too.
+    pub replies_within_completions: bool,
+    /// Whether a prompt is context only.
+    pub completion_only: bool,
+    /// Whether the marks in a tokenized row count, and those on a turn.
+    pub heeds_labels: bool,
+    pub heeds_switches: bool,
+    pub truncation: Option<Truncation>,
+    given: Option<Turns>,
+    trainer: RowSettings,
 }
 
 impl Reading {
     pub fn new(settings: &Settings, trainer: &RowSettings) -> Self {
-        let trained_on = if trainer.assistant_only == Some(false) { Turns::All } else { Turns::Assistant };
-        Self { turns: settings.turns.unwrap_or(trained_on) }
+        let reading = Self::with(settings.turns, trainer);
+        Self { truncation: reading.truncation.filter(|_| settings.context.is_none()), ..reading }
+    }
+
+    pub fn with(given: Option<Turns>, trainer: &RowSettings) -> Self {
+        let asked = given.map(|turns| turns == Turns::Assistant);
+        let assistant_only = asked.or(trainer.assistant_only);
+        Self {
+            turns: if assistant_only == Some(false) { Turns::All } else { Turns::Assistant },
+            replies_within_completions: assistant_only == Some(true),
+            completion_only: asked.or(trainer.completion_only).unwrap_or(true),
+            heeds_labels: asked != Some(false),
+            // TRL learns from a turn whatever its weight.
+            heeds_switches: asked.is_some() || trainer.assistant_only.is_none(),
+            truncation: trainer.truncation,
+            given,
+            trainer: trainer.clone(),
+        }
+    }
+
+    /// Tokens that count only if they are the assistant's.
+    pub(super) fn wants_replies(&self, has_prompt: bool) -> bool {
+        if has_prompt { self.replies_within_completions } else { self.turns == Turns::Assistant }
     }
 
     /// What a reader of this set's figures should know of the tokens behind them.
     pub fn notes(&self, set: &str, documents: &[Document]) -> Vec<String> {
-        let has_turns = documents.iter().any(|document| matches!(document, Document::Chat(_)));
-        Vec::from_iter((has_turns && self.turns == Turns::All).then(|| format!("In {set}, all turns are scored.")))
+        let Some(row) = documents.iter().find(|document| self.scope(document).is_some()) else { return Vec::new() };
+        let scope = self.scope(row).unwrap_or_default();
+        let as_trained = Self::with(None, &self.trainer).scope(row).unwrap_or_default();
+        let is_recorded = self.trainer.assistant_only.is_some() && !matches!(row, Document::Pair(_));
+        let comparison = match self.given {
+            _ if is_recorded && scope == as_trained => ", as in the trainer's loss".to_owned(),
+            _ if is_recorded => format!(", while the trainer's loss is on {as_trained}"),
+            None if row.is_conversation() && !matches!(row, Document::Pair(_)) => "; `turns` changes that".to_owned(),
+            _ => String::new(),
+        };
+        let cut = self.truncation.map_or(String::new(), |Truncation { length, keeps_end }| {
+            let side = if keeps_end { "last" } else { "first" };
+            format!(" Rows are cut to their {side} {length} tokens, as in training.")
+        });
+        vec![format!("The loss on {set} is on {scope}{comparison}.{cut}")]
+    }
+
+    fn scope(&self, document: &Document) -> Option<&'static str> {
+        let has_prompt = match document {
+            Document::Text(_) | Document::Tokens(_) => return None,
+            Document::Pair(_) => return Some("the chosen replies"),
+            Document::Labelled(_, marks) if !marks.contains(&false) => return None,
+            Document::Labelled(..) | Document::Completed(..) if !self.heeds_labels => return Some("all tokens"),
+            Document::Completed(..) if self.completion_only => return Some("the completions"),
+            Document::Labelled(..) | Document::Completed(..) => return Some("the tokens that the rows mark"),
+            Document::Completion(..) if self.completion_only => return Some("the completions"),
+            Document::Completion(..) => return Some("prompts and completions"),
+            Document::Conversation(conversation) => conversation.prompt_turns.is_some(),
+            Document::Chat(_) | Document::Exchange(..) => false,
+        };
+        Some(match (has_prompt && self.completion_only, self.wants_replies(has_prompt)) {
+            (true, _) => "the completions",
+            (false, true) => "the assistant's turns",
+            (false, false) => "all turns",
+        })
     }
 }

@@ -27,6 +27,9 @@ pub struct Tokenizer {
     /// Tokens that end a text.
     pub stops: Vec<u32>,
     pub chat: Option<Chat>,
+    /// As its own files spell them.
+    pub(super) bos: Option<String>,
+    pub(super) eos: Option<String>,
 }
 
 impl Deref for Tokenizer {
@@ -116,7 +119,7 @@ impl Tokenizer {
         let origin = "GPT-2's, only to count the tokens, since none was found";
         let source = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<|endoftext|>{% endfor %}\
                       {% if add_generation_prompt %}assistant:{% endif %}";
-        let chat = Chat::Template { source: source.into(), environment: Default::default(), variables: Map::new() };
+        let chat = Chat::of_template(source);
         Ok(Self { chat: Some(chat), ..Self::new(Vocabulary::gpt2()?, origin.into(), None, &[])? })
     }
 
@@ -157,7 +160,8 @@ impl Tokenizer {
         let mut stops = configured("eos_token_id");
         stops.extend(named("eos_token").or(conventional));
         let chat = Chat::find(&vocabulary, folder, &settings, names.clone())?;
-        Ok(Self { vocabulary, origin, prefix, stops, chat })
+        let [bos, eos] = ["bos_token", "eos_token"].map(|key| Some(names.get(key)?.as_str()?.to_owned()));
+        Ok(Self { vocabulary, origin, prefix, stops, chat, bos, eos })
     }
 
     /// The ids as text, special tokens spelt out.
@@ -170,7 +174,15 @@ impl Tokenizer {
         Ok(self.prefixed(&self.encode(text)?))
     }
 
+    /// Whether it stands for no text.
+    pub(super) fn is_special(&self, id: u32) -> bool {
+        self.bytes(&[id], false).is_ok_and(|text| text.is_empty())
+            && self.bytes(&[id], true).is_ok_and(|spelt| !spelt.is_empty())
+    }
+
+    /// One prefix token, also for text that was rendered with its own.
     pub fn prefixed(&self, ids: &[u32]) -> Vec<u32> {
-        [&[self.prefix], ids].concat()
+        let has_prefix = ids.first() == Some(&self.prefix) && self.is_special(self.prefix);
+        if has_prefix { ids.to_vec() } else { [&[self.prefix], ids].concat() }
     }
 }

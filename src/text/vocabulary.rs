@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tiktoken_rs::CoreBPE;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
+use super::added_tokens;
 use crate::fault::{fault, refuse};
 use crate::files;
 use crate::pickle::Pickle;
@@ -38,7 +39,13 @@ impl Vocabulary {
         let name = files::name(path);
         if !name.ends_with(".pkl") {
             let text = if name == "vocab.json" { byte_level(path)?.to_string() } else { files::read_text(path)? };
-            return tokenizers::from_str(&text).map(Self::Transformers).map_err(|error| damaged(&error));
+            let parse =
+                |text: &str| tokenizers::from_str(text).map(Self::Transformers).map_err(|error| damaged(&error));
+            let plain = parse(&text)?;
+            return match added_tokens::complete(&plain, &text, files::parent(path))? {
+                Some(completed) => parse(&completed),
+                None => Ok(plain),
+            };
         }
         let pickle = Pickle::read(path)?;
         let root = pickle.root();
@@ -111,6 +118,14 @@ impl Vocabulary {
                 let missing = |character: char| fault!(Unsupported, "the model's vocabulary has no {character:?}");
                 text.chars().map(|character| ids.get(&character).copied().ok_or_else(|| missing(character))).collect()
             }
+        }
+    }
+
+    /// With whatever tokens it puts around a text when left to itself.
+    pub fn encode_with_specials(&self, text: &str) -> Result<Vec<u32>> {
+        match self {
+            Self::Transformers(inner) => encode_with(inner, text, EncodeOptions::default()),
+            _ => Ok([self.opening()?, self.encode(text)?].concat()),
         }
     }
 

@@ -1,12 +1,5 @@
 //! A document's tokens, cut into lm_eval's rolling windows.
 
-use anyhow::Result;
-
-use super::{Reading, Tokenizer};
-use crate::config::Turns;
-use crate::fault::fault;
-use crate::record::{Document, Message, Pair};
-
 /// A document ready to score. The first token is context only.
 pub struct Encoded {
     pub tokens: Vec<u32>,
@@ -45,79 +38,6 @@ pub fn measure(bytes: &[u8]) -> (u64, u64) {
 }
 
 impl Encoded {
-    /// The chosen reply and the rejected one, each after the prompt, which never counts.
-    pub fn pair(pair: &Pair, tokenizer: &Tokenizer, _: &Reading) -> Result<[Self; 2]> {
-        let replies = Reading { turns: Turns::Assistant };
-        Ok([Self::new(&pair.chosen, tokenizer, &replies)?, Self::new(&pair.rejected, tokenizer, &replies)?])
-    }
-
-    /// Its text in runs, each with whether it is scored.
-    pub fn marked(&self, tokenizer: &Tokenizer) -> Result<Vec<(String, bool)>> {
-        let is_scored = |at: usize| at > 0 && self.mask.as_ref().is_none_or(|mask| mask[at]);
-        let positions = Vec::from_iter(0..self.tokens.len());
-        let run = |run: &[usize]| Ok((tokenizer.decode(&self.tokens[run[0]..][..run.len()])?, is_scored(run[0])));
-        positions.chunk_by(|&a, &b| is_scored(a) == is_scored(b)).map(run).collect()
-    }
-
-    /// Of a preference pair, the chosen reply.
-    pub fn new(document: &Document, tokenizer: &Tokenizer, reading: &Reading) -> Result<Self> {
-        let turns = reading.turns;
-        let with = |tokens, mask: Option<Vec<bool>>, text: &[u8]| {
-            let (bytes, characters) = measure(text);
-            Self { tokens, mask: mask.filter(|_| turns == Turns::Assistant), bytes, characters }
-        };
-        let counted = |messages: &[Message]| -> String {
-            messages
-                .iter()
-                .filter(|message| turns == Turns::All || message.role == "assistant")
-                .map(|message| message.content.as_str())
-                .collect()
-        };
-        Ok(match document {
-            Document::Pair(pair) => {
-                let [chosen, _] = Self::pair(pair, tokenizer, reading)?;
-                chosen
-            }
-            Document::Text(text) => with(tokenizer.encode_document(text)?, None, text.as_bytes()),
-            Document::Tokens(ids) => {
-                let text = tokenizer.bytes(ids, false)?;
-                // Rows tokenized with special tokens already start with BOS. A line break is text, though.
-                let has_prefix =
-                    ids.first() == Some(&tokenizer.prefix) && tokenizer.bytes(&ids[..1], false)?.is_empty();
-                with(if has_prefix { ids.clone() } else { tokenizer.prefixed(ids) }, None, &text)
-            }
-            Document::Labelled(ids, labelled) => {
-                let whole = Self::new(&Document::Tokens(ids.clone()), tokenizer, reading)?;
-                let counted = ids.iter().zip(labelled).filter(|(_, labelled)| **labelled || turns == Turns::All);
-                let text = tokenizer.bytes(&counted.map(|(&id, _)| id).collect::<Vec<_>>(), false)?;
-                let mask = [&vec![false; whole.tokens.len() - ids.len()], &labelled[..]].concat();
-                with(whole.tokens, Some(mask), &text)
-            }
-            Document::Completion(prompt, completion) => {
-                let messages = [Message::new("user", prompt), Message::new("assistant", completion)];
-                if tokenizer.chat.is_some() {
-                    return Self::new(&Document::Chat(messages.into()), tokenizer, reading);
-                }
-                let tokens = tokenizer.encode_document(&format!("{prompt}{completion}"))?;
-                let start = shared_length(&tokens, &tokenizer.encode_document(prompt)?);
-                let mask = (0..tokens.len()).map(|at| at >= start).collect();
-                with(tokens, Some(mask), counted(&messages).as_bytes())
-            }
-            Document::Chat(messages) => {
-                let missing = || {
-                    fault!(
-                        Unsupported,
-                        "it holds conversations, but {} has no chat template",
-                        tokenizer.origin,
-                        advice = "save the tokenizer with its template"
-                    )
-                };
-                let (tokens, mask) = tokenizer.chat.as_ref().ok_or_else(missing)?.conversation(tokenizer, messages)?;
-                with(tokens, Some(mask), counted(messages).as_bytes())
-            }
-        })
-    }
-
     /// Each token is predicted once, in groups of `context`. A short last group gets as much history as fits.
     pub fn windows(&self, context: usize) -> Vec<Window> {
         let count = self.tokens.len().saturating_sub(1);

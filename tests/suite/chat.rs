@@ -5,12 +5,12 @@ use stepwatch::config::{Section, Settings, Turns};
 use stepwatch::eval::Subject;
 use stepwatch::job::ModelPart;
 use stepwatch::record::Document;
-use stepwatch::text::Tokenizer;
 use stepwatch::text::windows::Encoded;
+use stepwatch::text::{Reading, Tokenizer};
 
 use crate::support::*;
 
-fn tokenizer_of(checkpoint: &std::path::Path) -> Tokenizer {
+pub fn tokenizer_of(checkpoint: &std::path::Path) -> Tokenizer {
     let settings = Settings::new(&Section::default()).unwrap();
     Subject::open(checkpoint, checkpoint, &settings, ModelPart::Whole).unwrap().tokenizer(&settings).unwrap()
 }
@@ -19,7 +19,7 @@ fn encode(tokenizer: &Tokenizer, messages: &Value) -> (Vec<u32>, Vec<bool>) {
     let encoded = Encoded::new(
         &Document::Chat(serde_json::from_value(messages.clone()).unwrap()),
         tokenizer,
-        &stepwatch::text::Reading { turns: Turns::Assistant },
+        &Reading::with(Some(Turns::Assistant), &Default::default()),
     )
     .unwrap();
     (encoded.tokens, encoded.mask.unwrap())

@@ -6,7 +6,9 @@ use std::io::Read;
 use anyhow::{Context, Result};
 use arrow_array::Array;
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Float64Type, Int8Type, Int16Type, Int32Type, Int64Type, UInt16Type, UInt32Type};
+use arrow_array::types::{
+    Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, Int64Type, UInt8Type, UInt16Type, UInt32Type, UInt64Type,
+};
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::{Field, Row};
@@ -14,6 +16,31 @@ use serde_json::Value;
 
 use super::Rows;
 use crate::fault::fault;
+
+/// The key under which `datasets` describes a file's columns.
+const DATASETS: &str = "huggingface";
+
+fn features(description: Option<&String>) -> Value {
+    let description: Value = description.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    description["info"]["features"].clone()
+}
+
+/// Values of the type `Json`, at any depth, are stored as their text.
+fn decode_json(value: &mut Value, feature: &Value) {
+    match value {
+        Value::String(text) if feature["_type"] == "Json" => {
+            if let Ok(decoded) = serde_json::from_str(text) {
+                *value = decoded;
+            }
+        }
+        Value::Array(items) => {
+            let inner = feature.get("feature").unwrap_or(&feature[0]);
+            items.iter_mut().for_each(|item| decode_json(item, inner));
+        }
+        Value::Object(fields) => fields.iter_mut().for_each(|(name, field)| decode_json(field, &feature[name])),
+        _ => {}
+    }
+}
 
 fn damaged(format: &str, error: impl std::fmt::Display) -> anyhow::Error {
     fault!(Corrupt, "it is not a readable {format} file: {error}", advice = "write or copy it again")
@@ -33,12 +60,16 @@ pub(super) fn row_group_start(file: File, offset: u64) -> Result<u64> {
 pub(super) fn read_parquet(file: File, offset: u64, rows: Rows) -> Result<bool> {
     let damaged = |error| damaged("Parquet", error);
     let reader = SerializedFileReader::new(file).map_err(damaged)?;
+    let notes = reader.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+    let features = features(notes.filter(|note| note.key == DATASETS).find_map(|note| note.value.as_ref()));
     let mut number = 0;
     for index in (0..reader.num_row_groups()).filter(|&index| start_of(reader.metadata().row_group(index)) >= offset) {
         let group = reader.get_row_group(index).map_err(damaged)?;
         for row in group.get_row_iter(None).map_err(damaged)? {
             number += 1;
-            if !rows(parquet_row(row.map_err(damaged)?)).with_context(|| format!("row {number}"))? {
+            let mut row = parquet_row(row.map_err(damaged)?);
+            decode_json(&mut row, &features);
+            if !rows(row).with_context(|| format!("row {number}"))? {
                 return Ok(false);
             }
         }
@@ -72,11 +103,15 @@ fn parquet_value(field: Field) -> Value {
 pub(super) fn read_arrow(source: impl Read, rows: Rows) -> Result<bool> {
     let damaged = |error| damaged("Arrow stream", error);
     let mut number = 0;
-    for batch in arrow_ipc::reader::StreamReader::try_new(source, None).map_err(damaged)? {
+    let batches = arrow_ipc::reader::StreamReader::try_new(source, None).map_err(damaged)?;
+    let features = features(batches.schema().metadata().get(DATASETS));
+    for batch in batches {
         let batch = arrow_array::StructArray::from(batch.map_err(damaged)?);
         for index in 0..batch.len() {
             number += 1;
-            if !rows(arrow_value(&batch, index)).with_context(|| format!("row {number}"))? {
+            let mut row = arrow_value(&batch, index);
+            decode_json(&mut row, &features);
+            if !rows(row).with_context(|| format!("row {number}"))? {
                 return Ok(false);
             }
         }
@@ -113,7 +148,10 @@ fn arrow_value(array: &dyn Array, index: usize) -> Value {
         array.as_string_opt::<i64>(),
         array.as_string_view_opt(),
         array.as_boolean_opt(),
+        array.as_primitive_opt::<Float32Type>(),
         array.as_primitive_opt::<Float64Type>(),
+        array.as_primitive_opt::<UInt8Type>(),
+        array.as_primitive_opt::<UInt64Type>(),
         array.as_primitive_opt::<Int8Type>(),
         array.as_primitive_opt::<Int16Type>(),
         array.as_primitive_opt::<Int32Type>(),
