@@ -85,22 +85,25 @@ fn every_spelling_of_a_conversation_scores_the_same() {
         scene.json(&format!("eval model --val chat.jsonl --prompts none {more}"))["splits"]["val"].take()
     };
     let first = split(json!({"messages": [user, assistant]}), "");
-    assert_eq!(first["bytes"], answer.len());
+    assert_eq!(first["bytes"], answer.len() + "\n".len());
     for row in [
         json!({"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]}),
         json!({"messages": [user, {"role": "assistant", "content": [{"type": "text", "text": answer}]}]}),
-        json!({"prompt": question, "completion": answer}),
+        json!({"question": question, "answer": answer}),
+        json!({"instruction": "Count them.", "context": "Boxes", "response": answer}),
+        json!({"messages": json!([user, assistant]).to_string()}),
         json!({"prompt": [user], "completion": [assistant]}),
         json!({"instruction": "Count them.", "input": "Boxes", "output": answer}),
     ] {
         assert_eq!(split(row, ""), first);
     }
+    assert_eq!(split(json!({"Frage": question, "Antwort": answer}), "--text-field frage,antwort"), first);
     assert!(split(json!({"messages": [user, assistant]}), "--turns all")["tokens"].as_u64() > first["tokens"].as_u64());
     scene.run("eval @hf-qwen2 --val chat.jsonl").refused(1, &["chat.jsonl", "no chat template"]);
 }
 
 #[test]
-fn a_template_that_rewrites_earlier_turns_is_masked_by_their_words() {
+fn a_template_that_rewrites_earlier_turns_is_masked_as_it_wrote_them() {
     let scene = chatml_model();
     let template = "{% for m in messages %}[{{ m.role }}]{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}{{ '[assistant]' if add_generation_prompt }}";
     scene.write("model/chat_template.jinja", template);
@@ -123,7 +126,7 @@ fn only_a_tuned_model_gets_the_questions() {
     let first_prompt =
         |more: &str| scene.json(&format!("eval {more} --max-new-tokens 2"))["samples"][4]["prompt"].take();
     assert_eq!(first_prompt("model"), "The capital of Japan is");
-    scene.write("chat.jsonl", json!({"prompt": "a", "completion": "b"}).to_string());
+    scene.write("chat.jsonl", json!({"question": "a", "answer": "b"}).to_string());
     assert_eq!(first_prompt("model --val chat.jsonl"), "What is the capital of Japan?");
     edit_json(scene.path("model/generation_config.json"), |config| config["eos_token_id"] = json!([499, 500]));
     assert_eq!(first_prompt("model"), "What is the capital of Japan?");

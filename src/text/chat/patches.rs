@@ -31,7 +31,7 @@ pub(super) enum Patch {
     ScoresUnaskedThoughts,
     /// As much of the prompt's thought as a reply shares does not count.
     CueMayBeCutShort,
-    /// The template's own marks take in the cue, and are not used.
+    /// Any marks of the template's own take in the cue, and are not used.
     MarksTheCue,
     /// A thought within the content is not cut out.
     KeepsThoughts,
@@ -43,9 +43,9 @@ pub(super) enum Patch {
 
 /// The patches, and the xxh3 hashes of the templates that get them.
 const KNOWN: &[(&[Patch], &str)] = &[
-    // Qwen3, Qwen3.5, Qwen3.6 and MiniCPM-V 4.7
+    // Qwen3 to Qwen3.8, and MiniCPM-V 4.7
     (
-        &[EachAsIfLast],
+        &[EachAsIfLast, MarksTheCue],
         "0283f874ff58d644 0851ab9cd45ab48a 0ed0a1d8b9d7e0be 579b2c2e5ecdae85 662433d68c296f1d 910a5108042f4b0a \
          a1659b123e777606 b488fed7dae5f0ed bdee364f122d2352 c9e0155c80737cf2 ea7113e61d9a8bcf",
     ),
@@ -105,7 +105,7 @@ pub(super) fn prepare(patches: &[Patch], turns: &[Turn]) -> Result<Vec<Turn>> {
                         *content = content.replace(DISGUISES[0], DISGUISES[1]);
                     }
                 }
-                ContentMayBeAbsent => _ = turn.fields.entry("content").or_insert(Value::Null),
+                ContentMayBeAbsent => _ = turn.fields.entry("content").or_insert("".into()),
                 OpensAsThePromptDoes => _ = turn.fields.insert("prefix".into(), true.into()),
                 ArgumentsAsJson => {
                     let calls = turn.fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();

@@ -14,7 +14,8 @@ use super::template::{Rendered, Segment, Template};
 use crate::fault::{fault, refuse};
 use crate::record::{Conversation, Turn};
 
-const THOUGHT_OPENERS: [&str; 3] = ["<think>", THOUGHT_END, "<|channel>"];
+const THOUGHT_OPENERS: [&str; 3] = ["<think>", THOUGHT_END, CHANNEL];
+const CHANNEL: &str = "<|channel>";
 const THOUGHT_END: &str = "</think>";
 
 /// Gemma 4 writes a tool's results inside the turn that called it, between these.
@@ -186,7 +187,8 @@ impl Marker<'_> {
                 }
                 Patch::OpensWithTheCue if later.iter().all(|turn| turn.role != "user") => {
                     let header = &cue[..prefill_start(cue)];
-                    let rest = reply.strip_prefix(header).filter(|rest| !header.is_empty() && prefill_start(rest) > 0);
+                    let rest =
+                        reply.strip_prefix(header).filter(|rest| !header.is_empty() && !rest.starts_with(CHANNEL));
                     reply = rest.map_or(reply.clone(), |rest| format!("{cue}{rest}"));
                 }
                 _ => {}

@@ -63,10 +63,17 @@ impl Template {
     }
 
     pub fn render(&self, turns: &[Turn], variables: &Map<String, Value>, adds_prompt: bool) -> Result<Rendered> {
-        let has_parts = turns.iter().any(|turn| turn.fields.get("content").is_some_and(Value::is_array));
+        let has_parts = turns.iter().any(has_parts);
+        let run_on =
+            |change: fn(&Turn) -> Turn| self.run(&Vec::from_iter(turns.iter().map(change)), variables, adds_prompt);
         let rendered = match self.run(turns, variables, adds_prompt) {
             // Trainers that take such rows with a template for text alone join the parts first.
-            Err(_) if has_parts => self.run(&Vec::from_iter(turns.iter().map(joined)), variables, adds_prompt)?,
+            Err(_) if has_parts => run_on(joined)?,
+            Ok(own) if has_parts && run_on(with_another_part).is_ok_and(|other| other.text == own.text) => refuse!(
+                Unsupported,
+                "the chat template drops content that is a list of parts",
+                advice = "give each turn's content as one text"
+            ),
             other => other?,
         };
         turns.iter().try_for_each(|turn| self.require_known(turn, &rendered))?;
@@ -113,9 +120,23 @@ impl Template {
     }
 }
 
+fn has_parts(turn: &Turn) -> bool {
+    turn.fields.get("content").is_some_and(Value::is_array)
+}
+
+fn with_another_part(turn: &Turn) -> Turn {
+    let mut longer = turn.clone();
+    if let Some(Value::Array(parts)) = longer.fields.get_mut("content") {
+        parts.insert(0, serde_json::json!({"type": "text", "text": "More."}));
+    }
+    longer
+}
+
 fn joined(turn: &Turn) -> Turn {
     let mut joined = turn.clone();
-    joined.fields.insert("content".into(), turn.text().into());
+    if has_parts(turn) {
+        joined.fields.insert("content".into(), turn.text().into());
+    }
     joined
 }
 
