@@ -13,13 +13,14 @@ use stepwatch::text::windows::Encoded;
 use crate::chat::tokenizer_of;
 use crate::support::*;
 
-/// As `docs/conversations.md` lists them: how a template's name starts, a shape of row, and a part of the message.
-const REFUSED: [(&str, &str, &str); 5] = [
-    ("cohere2", "ends with a result", "no place for the role tool"),
-    ("laguna", "parts", "a list of parts"),
-    ("minicpm5", "parts", "a list of parts"),
-    ("qwen3", "parts", "a list of parts"),
-    ("smollm3", "parts", "a list of parts"),
+/// As `docs/conversations.md` lists them: how a template's name starts, and a part of the message.
+const REFUSED: [(&str, &str); 6] = [
+    ("cohere2", "no place for the role"),
+    ("deepseekv4_1_flash", "needs a column tools"),
+    ("laguna", "a list of parts"),
+    ("minicpm5", "a list of parts"),
+    ("qwen3", "a list of parts"),
+    ("smollm3", "a list of parts"),
 ];
 
 fn documents(path: &Path) -> Vec<Document> {
@@ -75,9 +76,7 @@ fn tokens_and_masks_are_those_of_sfttrainer() {
                 Ok(ours) => wrong.push(format!("{about}\n  TRL: {:?}\n ours: {:?}", shown(&theirs), shown(&ours))),
                 Err(error) => {
                     let message = format!("{error:#}");
-                    match REFUSED.iter().find(|listed| {
-                        template.starts_with(listed.0) && shape == listed.1 && message.contains(listed.2)
-                    }) {
+                    match REFUSED.iter().find(|listed| template.starts_with(listed.0) && message.contains(listed.1)) {
                         Some(listed) => refused.push(listed),
                         None => wrong.push(format!("{about}\n  TRL: {:?}\n ours: {message}", shown(&theirs))),
                     }

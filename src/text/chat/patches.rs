@@ -9,7 +9,7 @@ use serde_json::Value;
 use self::Patch::*;
 use super::python;
 use crate::fault::refuse;
-use crate::record::Turn;
+use crate::record::{Conversation, Turn};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Patch {
@@ -39,6 +39,8 @@ pub(super) enum Patch {
     ArgumentsAsJson,
     /// Turns of other roles than the usual three are written otherwise, in a way that is not followed here.
     ChangesOtherRoles,
+    /// So are the turns before a tool's result, unless the tools are listed.
+    ChangesUnlistedCalls,
 }
 
 /// The patches, and the xxh3 hashes of the templates that get them.
@@ -81,6 +83,8 @@ const KNOWN: &[(&[Patch], &str)] = &[
     (&[ContentMayBeAbsent], "6878d9ac13b3ef51"),
     // DeepSeek-V3.1 and V3.2
     (&[KeepsThoughts, ContentMayBeAbsent, ArgumentsAsJson, OpensAsThePromptDoes], "ab9a527abb097f43 c82a573ea4abbd4e"),
+    // The first DeepSeek-V4.1-Flash
+    (&[ChangesUnlistedCalls], "87a0c479da74f8d4"),
     // Tiny Aya
     (&[ChangesOtherRoles], "70030d47d420498e"),
 ];
@@ -95,8 +99,8 @@ pub(super) fn of(source: &str) -> &'static [Patch] {
 }
 
 /// Turns for which the published template writes what TRL's would for these.
-pub(super) fn prepare(patches: &[Patch], turns: &[Turn]) -> Result<Vec<Turn>> {
-    let mut turns = turns.to_vec();
+pub(super) fn prepare(patches: &[Patch], conversation: &Conversation) -> Result<Vec<Turn>> {
+    let mut turns = conversation.turns.clone();
     for turn in &mut turns {
         for patch in patches {
             match patch {
@@ -119,6 +123,13 @@ pub(super) fn prepare(patches: &[Patch], turns: &[Turn]) -> Result<Vec<Turn>> {
                     turn.role,
                     advice = "use system, user and assistant"
                 ),
+                ChangesUnlistedCalls if turn.role == "tool" && !conversation.variables.contains_key("tools") => {
+                    refuse!(
+                        Unsupported,
+                        "with this chat template, a tool's result needs a column tools",
+                        advice = "list the tools there"
+                    )
+                }
                 _ => {}
             }
         }

@@ -31,13 +31,13 @@ pub(super) struct Marked {
 }
 
 pub(super) fn mark(template: &Template, conversation: &Conversation, heeds_switches: bool) -> Result<Marked> {
-    let turns = patches::prepare(template.patches, &conversation.turns)?;
+    let turns = patches::prepare(template.patches, conversation)?;
     Marker { template, turns: &turns, variables: &conversation.variables, heeds_switches }.mark(false)
 }
 
 /// The conversation as [`mark`] writes it, up to where the assistant is about to speak again.
 pub(super) fn prompt(template: &Template, conversation: &Conversation) -> Result<String> {
-    let turns = patches::prepare(template.patches, &conversation.turns)?;
+    let turns = patches::prepare(template.patches, conversation)?;
     let marker = Marker { template, turns: &turns, variables: &conversation.variables, heeds_switches: false };
     Ok(marker.mark(true)?.text)
 }
