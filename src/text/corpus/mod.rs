@@ -1,6 +1,9 @@
 //! Data files as users have them, read as a stream of documents in bounded memory.
 
+mod cells;
 mod columnar;
+mod delimited;
+mod likeness;
 mod plain;
 mod rows;
 mod subset;
@@ -14,17 +17,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
+use parquet::file::reader::{FileReader, SerializedFileReader};
 use serde_json::Value;
 
 pub use rows::column;
 
-use crate::fault::refuse;
+use crate::fault::{fault, refuse};
 use crate::files;
 use crate::layout::Stamped;
 use crate::record::{Document, Stamp};
 
 /// The longest single row.
 const MAX_ROW_BYTES: u64 = 64 << 20;
+
+/// Text that is entered in the middle is read from its next space, or from this far on in a script that has none.
+const LONGEST_WORD_BYTES: u64 = 4 << 10;
+
+const UTF16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
+
+fn row_is_too_long(row: String) -> anyhow::Error {
+    fault!(Unsupported, "{row} is over the limit of 64 MiB", advice = "put each document in a row of its own")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -56,7 +69,7 @@ pub struct Corpus {
     text_field: Option<String>,
     /// Bytes in one id of a token file without a header.
     id_width: usize,
-    /// Bytes read so far from the files that are read as streams.
+    /// Bytes read so far from the files. Parquet counts each row as one of average size.
     pub bytes_read: Arc<AtomicU64>,
 }
 
@@ -77,7 +90,7 @@ impl Sink<'_> {
     }
 
     /// Conversations stay whole, and empty documents are dropped.
-    fn put(&mut self, document: Document) -> Result<bool> {
+    pub fn put(&mut self, document: Document) -> Result<bool> {
         let pieces = match document {
             Document::Text(text) if text.trim().is_empty() => Vec::new(),
             Document::Text(text) if text.len() > self.piece_bytes => {
@@ -165,6 +178,11 @@ impl Corpus {
         self.shards.iter().map(|shard| shard.bytes).sum()
     }
 
+    /// The share that these bytes make of a corpus that was not read to its end.
+    pub fn part_share(&self, bytes: u64) -> f64 {
+        (bytes as f64 / self.bytes().max(1) as f64).min(0.99)
+    }
+
     pub fn stamp(&self) -> Stamp {
         Stamped::files(&self.shards.iter().map(|shard| shard.path.clone()).collect::<Vec<_>>()).stamp
     }
@@ -193,7 +211,10 @@ impl Corpus {
             Kind::Tokens => tokens::read(|offset| self.stream(shard, offset), offset, self.id_width, sink),
             _ => self.rows_from(shard, offset, &mut |row| sink.put(rows::document(row, self.text_field.as_deref())?)),
         };
-        read.with_context(|| shard.path.display().to_string())
+        read.with_context(|| match offset {
+            0 => shard.path.display().to_string(),
+            _ => format!("{}, read from byte {offset}", shard.path.display()),
+        })
     }
 
     /// Reads every row in order. Plain text is one row, or with `lines` one for each line that is not blank.
@@ -229,11 +250,22 @@ impl Corpus {
 
     fn rows_from(&self, shard: &Shard, offset: u64, rows: Rows) -> Result<bool> {
         match shard.kind {
-            Kind::Delimited => tables::delimited(self.lines(shard, 0)?)?.read(rows),
-            Kind::Parquet => columnar::read_parquet(files::open(&shard.path)?, offset, rows),
+            Kind::Delimited => delimited::open(self.lines(shard, 0)?)?.read(rows),
+            Kind::Parquet => self.parquet_rows(shard, offset, rows),
             Kind::Arrow => columnar::read_arrow(self.stream(shard, 0)?, rows),
             _ => tables::read_json(self.lines(shard, offset)?, rows),
         }
+    }
+
+    fn parquet_rows(&self, shard: &Shard, offset: u64, rows: Rows) -> Result<bool> {
+        // A damaged file is left for its reader to report.
+        let reader = SerializedFileReader::new(files::open(&shard.path)?);
+        let count = reader.map_or(0, |reader| reader.metadata().file_metadata().num_rows());
+        let row_bytes = shard.bytes / count.max(1) as u64;
+        columnar::read_parquet(files::open(&shard.path)?, offset, &mut |row| {
+            self.bytes_read.fetch_add(row_bytes, Ordering::Relaxed);
+            rows(row)
+        })
     }
 
     fn stream(&self, shard: &Shard, offset: u64) -> Result<Box<dyn Read>> {
@@ -247,11 +279,21 @@ impl Corpus {
         })
     }
 
+    /// As UTF-8, from the first row or word that starts after `offset`.
     fn lines(&self, shard: &Shard, offset: u64) -> Result<impl BufRead + use<>> {
-        let mut lines = BufReader::with_capacity(64 << 10, files::decoded(self.stream(shard, offset)?));
-        if offset > 0 {
-            // Running text may have no line breaks at all, and any space will do for it.
-            lines.by_ref().take(MAX_ROW_BYTES).skip_until(if shard.kind == Kind::Text { b' ' } else { b'\n' })?;
+        let mark = if offset > 0 { shard.utf16_mark()? } else { &[] };
+        let start = if mark.is_empty() { offset } else { offset - offset % 2 };
+        let mut lines = BufReader::with_capacity(64 << 10, files::decoded(mark.chain(self.stream(shard, start)?)));
+        if offset == 0 {
+            return Ok(lines);
+        }
+        if shard.kind == Kind::Text {
+            lines.by_ref().take(LONGEST_WORD_BYTES).skip_until(b' ')?;
+            while lines.fill_buf()?.first().is_some_and(|byte| !plain::starts_character(byte)) {
+                lines.consume(1);
+            }
+        } else if lines.by_ref().take(MAX_ROW_BYTES).skip_until(b'\n')? as u64 == MAX_ROW_BYTES {
+            return Err(row_is_too_long("the line".into()));
         }
         Ok(lines)
     }
@@ -262,11 +304,22 @@ impl Shard {
         self.kind == Kind::Delimited
     }
 
+    /// The byte-order mark that the file opens with, if it is UTF-16.
+    fn utf16_mark(&self) -> Result<&'static [u8]> {
+        let mut start = Vec::new();
+        files::open(&self.path)?.take(2).read_to_end(&mut start)?;
+        Ok(UTF16_MARKS.into_iter().find(|mark| *mark == start).unwrap_or_default())
+    }
+
+    fn is_array(&self) -> Result<bool> {
+        tables::is_array(&mut tables::with_full_buffer(BufReader::new(files::decoded(files::open(&self.path)?)))?)
+    }
+
     /// The place at or before `offset` where reading can start: 0 for a file that can only be read from its start.
     pub fn entry_point(&self, offset: u64) -> Result<u64> {
         Ok(match self.kind {
             _ if self.codec != Codec::None => 0,
-            Kind::Json if tables::is_array(&mut BufReader::new(files::decoded(files::open(&self.path)?)))? => 0,
+            Kind::Json if self.is_array()? => 0,
             Kind::Text | Kind::Json => offset,
             Kind::Tokens => offset - offset % 4,
             Kind::Parquet => columnar::row_group_start(files::open(&self.path)?, offset)

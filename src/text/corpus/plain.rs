@@ -8,10 +8,13 @@ use super::{MAX_ROW_BYTES, Sink};
 use crate::fault::{fault, refuse};
 use crate::record::Document;
 
+pub(super) fn starts_character(byte: &u8) -> bool {
+    byte & 0xc0 != 0x80
+}
+
 /// Where the first piece of a text longer than `limit` ends: before its last whitespace, so that words keep their leading space.
 fn cut(text: &[u8], limit: usize) -> usize {
     let last = |wanted: fn(&u8) -> bool| text[..=limit].iter().rposition(wanted).filter(|&at| at > 0);
-    let starts_character = |byte: &u8| byte & 0xc0 != 0x80;
     let next_character = || (limit..text.len()).find(|&at| starts_character(&text[at])).unwrap_or(text.len());
     last(u8::is_ascii_whitespace).or_else(|| last(starts_character)).unwrap_or_else(next_character)
 }
@@ -49,14 +52,12 @@ pub(super) fn read(mut source: impl BufRead, sink: &mut Sink) -> Result<bool> {
         while held.len() - start > spare {
             let rest = &held[start..];
             let piece = &rest[..if rest.len() > sink.piece_bytes { cut(rest, sink.piece_bytes) } else { rest.len() }];
-            let text = str::from_utf8(piece).ok().filter(|text| !text.contains('\0'));
-            let text = text.ok_or_else(|| {
-                fault!(
-                    Corrupt,
-                    "it is not UTF-8 text",
-                    advice = "save it as UTF-8, or give it the ending of its format"
-                )
-            })?;
+            const ADVICE: &str = "save it as UTF-8, or give it the ending of its format";
+            let text =
+                str::from_utf8(piece).map_err(|_| fault!(Corrupt, "it is not UTF-8 text", advice = "{ADVICE}"))?;
+            if text.contains('\0') {
+                refuse!(Corrupt, "it is not UTF-8 text: it holds a NUL byte", advice = "{ADVICE}");
+            }
             if !sink.put(Document::Text(text.into()))? {
                 return Ok(false);
             }

@@ -11,7 +11,7 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 
-use super::{Codec, Corpus, Kind, Shard, recognise, tables};
+use super::{Codec, Corpus, Kind, Shard, delimited, recognise, tables};
 use crate::fault::refuse;
 use crate::files;
 
@@ -95,11 +95,15 @@ impl Corpus {
                 out.write_all(b"\n]\n")?;
             }
             Kind::Delimited => {
-                let mut table = tables::delimited(source)?;
+                let mut table = delimited::open(source)?;
                 let delimiter = table.delimiter.unwrap_or(b',');
                 let mut writer = csv::WriterBuilder::new().delimiter(delimiter).flexible(true).from_writer(&mut out);
                 writer.write_record(&table.columns)?;
-                table.records().filter(|_| keep()).try_for_each(|record| anyhow::Ok(writer.write_record(&record?)?))?;
+                while let Some(record) = table.next_record()? {
+                    if keep() {
+                        writer.write_record(&record.cells)?;
+                    }
+                }
                 writer.flush()?;
             }
             Kind::Arrow => {
