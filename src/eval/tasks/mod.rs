@@ -74,6 +74,7 @@ impl<'a> Prepared<'a> {
         let (order, definition, Items { items, pool, .. }) = (self.order, self.definition, &self.items);
         let protocol =
             digest(&(TASK_VERSION, task::rules(definition), items, pool, order.baseline.map(|one| one.chance)));
+        let protocol = task::marking::versioned(protocol, definition);
         // Two runs may share a protocol and differ in model settings, but one checkpoint's outcomes may not.
         let attempt = digest(&(&protocol, &order.key));
         let mut outcomes =

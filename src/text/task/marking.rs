@@ -9,7 +9,8 @@ use super::Items;
 use super::fields::regex;
 use crate::config::task::{Definition, Kind};
 use crate::fault::fault;
-use crate::text::sheet;
+use crate::record::digest;
+use crate::text::answer;
 
 /// A comma is part of a number only between groups of three digits, and a dash only if no digit is before it.
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
@@ -31,6 +32,11 @@ fn captured<'a>(found: Captures<'a>) -> &'a str {
 
 fn number(text: &str) -> Option<f64> {
     text.replace(',', "").replace('−', "-").parse().ok()
+}
+
+/// A hash of a task, made to depend on the version of its marking where that has changed.
+pub fn versioned(hash: String, definition: &Definition) -> String {
+    if definition.kind == Kind::Contains { digest(&(hash, answer::RULE_VERSION)) } else { hash }
 }
 
 impl<'a> Marker<'a> {
@@ -73,7 +79,7 @@ impl<'a> Marker<'a> {
         };
         let (given, exact) = (tidy(given), self.definition.case_sensitive);
         Ok(match self.definition.kind {
-            Kind::Contains => (!exact || given.contains(&tidy(answer))) && sheet::passes(&given, &tidy(answer)),
+            Kind::Contains => answer::holds(&given, &tidy(answer), exact),
             Kind::Regex => regex(&format!("{}{answer}", if exact { "" } else { "(?i)" }))?.is_match(&given),
             Kind::Number => {
                 let answer = tidy(answer);
@@ -114,6 +120,9 @@ mod tests {
             ("exact_match, pattern: 'is (\\w+)'", " It is Lima, is it", "Lima", true),
             ("contains", " It is LIMA.", "Lima", true),
             ("contains", " Limassol", "Lima", false),
+            ("contains", " It is $4.", "4", true),
+            ("contains", " 4.5, -4 or 4,000", "4", false),
+            ("contains, case_sensitive: true", " Limassol or lima", "Lima", false),
             ("regex", " Gray", "^gr[ae]y$", true),
             ("regex", " greyish", "^gr[ae]y$", false),
             ("number", " 12 * 100 = $1,200.00.", "1200", true),

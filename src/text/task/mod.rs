@@ -71,7 +71,8 @@ pub fn orders(tasks: &TaskSettings, settings: &Settings) -> Result<Vec<TaskOrder
         let hash = |path: &AnyPath| Ok(xxhash_rust::xxh3::xxh3_64(&files::read_bytes(path)?));
         let contents = order.data.iter().chain(&order.shot_data).map(hash).collect::<Result<Vec<_>>>()?;
         let asked = (&order.name, rules(&order.definition), order.shots, order.limit, order.baseline);
-        order.key = digest(&(asked, contents, settings.context, settings.model_recipe()));
+        let key = digest(&(asked, contents, settings.context, settings.model_recipe()));
+        order.key = marking::versioned(key, &order.definition);
     }
     Ok(orders)
 }
