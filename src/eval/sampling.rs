@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use super::Progress;
 use crate::config::Split;
 use crate::job::{Event, Job};
-use crate::record::{Sample, TRAIN};
+use crate::record::{Document, Overlap, Sample, TRAIN};
 use crate::text::Tokenizer;
 use crate::text::corpus::Corpus;
-use crate::text::sample::{self, content_hash};
+use crate::text::sample;
 
 /// The sample of each of the job's splits, frozen now if it was not before. The training data is read once,
 /// both for its own sample and to look for the validation documents in it.
@@ -25,15 +25,17 @@ pub fn samples(job: &Job, tokenizer: &Tokenizer, emit: &dyn Fn(Event), progress:
     };
     let mut fresh = Vec::new();
     for (split, _) in job.losses().filter(|(split, known)| known.is_none() && split.name != TRAIN) {
-        fresh.push((split, freeze(split, &mut |_| ())?));
+        fresh.push((split, freeze(split, &mut |_| ())?.0));
     }
     let train_is_new = job.losses().any(|(split, known)| known.is_none() && split.name == TRAIN);
     if let Some(train) = job.train.as_ref().filter(|_| train_is_new || !fresh.is_empty()) {
-        let mut unmet: HashSet<_> = fresh.iter().flat_map(|(_, sample)| &sample.documents).map(content_hash).collect();
-        let sample = freeze(train, &mut |hash| _ = unmet.remove(&hash))?;
+        let hashes = |document: &Document| sample::hashes_in(train, document);
+        let mut unmet: HashSet<_> = fresh.iter().flat_map(|(_, sample)| &sample.documents).flat_map(hashes).collect();
+        let (sample, searched) = freeze(train, &mut |hash| _ = unmet.remove(&hash))?;
         for (_, sample) in &mut fresh {
-            sample.in_training =
-                Some(sample.documents.iter().filter(|document| !unmet.contains(&content_hash(document))).count());
+            let met =
+                sample.documents.iter().filter(|document| !hashes(document).iter().any(|hash| unmet.contains(hash)));
+            sample.in_training = Some(Overlap { documents: met.count() as u64, searched });
         }
         fresh.extend(train_is_new.then_some((train, sample)));
     }

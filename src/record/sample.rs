@@ -10,6 +10,21 @@ pub struct Sample {
     pub documents: Vec<Document>,
     /// Sizes and times of the source files when the sample was taken.
     pub source_stamp: Stamp,
-    /// How many of these documents were also met in the training data, if that was read.
-    pub in_training: Option<usize>,
+    /// Absent if there was no training data to search.
+    pub in_training: Option<Overlap>,
+}
+
+/// How many of a sample's documents were met in the training data.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Overlap {
+    pub documents: u64,
+    /// The share of the training data that was searched, unless all of it was.
+    pub searched: Option<f64>,
+}
+
+impl Overlap {
+    /// A lower bound if only a part was searched, and unknown if that held none.
+    pub fn count(self) -> Option<u64> {
+        (self.documents > 0 || self.searched.is_none()).then_some(self.documents)
+    }
 }

@@ -64,12 +64,34 @@ impl Lowest {
     }
 }
 
-/// `see` is shown the hash of every piece that is read, and the bytes read so far.
-pub fn freeze(split: &Split, corpus: &Corpus, tokenizer: &Tokenizer, see: &mut dyn FnMut(u64, u64)) -> Result<Sample> {
-    let (budget, piece_bytes) = match split.size {
+/// The most bytes in a split's sample, and in one piece of it.
+fn limits(split: &Split) -> (u64, usize) {
+    match split.size {
         SampleSize::Bytes(bytes) => (bytes, PIECE_BYTES.min(bytes as usize)),
         SampleSize::All => (u64::MAX, usize::MAX),
+    }
+}
+
+/// The hashes that [`freeze`] would show for a document if it stood in this split, whose pieces may be shorter.
+pub fn hashes_in(split: &Split, document: &Document) -> Vec<u64> {
+    let mut hashes = Vec::new();
+    let mut take = |piece| {
+        hashes.push(content_hash(&piece));
+        Ok(true)
     };
+    Sink { piece_bytes: limits(split).1, take: &mut take }.put(document.clone()).expect("taking a hash cannot fail");
+    hashes
+}
+
+/// `see` is shown the hash of every piece that is read, and the bytes read so far.
+/// With the sample comes the share of the corpus that was read, if it was only probed.
+pub fn freeze(
+    split: &Split,
+    corpus: &Corpus,
+    tokenizer: &Tokenizer,
+    see: &mut dyn FnMut(u64, u64),
+) -> Result<(Sample, Option<f64>)> {
+    let (budget, piece_bytes) = limits(split);
     let source_stamp = corpus.stamp();
     let mut lowest = Lowest { budget, bytes: 0, kept: BTreeMap::new(), ceiling: u64::MAX, arrivals: 0 };
     let mut offer = |document: Document| {
@@ -90,17 +112,23 @@ pub fn freeze(split: &Split, corpus: &Corpus, tokenizer: &Tokenizer, see: &mut d
     } else {
         HashMap::new()
     };
+    let mut probed_share = None;
     if probes.len() < 2 {
         corpus.read(&mut Sink { piece_bytes, take: &mut offer })?;
     } else {
+        let mut probed_bytes = 0;
         for ((shard, offset), hits) in BTreeMap::from_iter(probes) {
-            let mut wanted = (hits * budget * PROBED_MULTIPLE).div_ceil(PROBES);
+            let wanted = (hits * budget * PROBED_MULTIPLE).div_ceil(PROBES);
+            let (mut taken, read_before) = (0, corpus.bytes_read.load(Ordering::Relaxed));
             let mut take = |document: Document| {
-                wanted = wanted.saturating_sub(weight(&document, tokenizer)?);
-                Ok(offer(document)? && wanted > 0)
+                taken += weight(&document, tokenizer)?;
+                Ok(offer(document)? && taken < wanted)
             };
             corpus.read_from(&corpus.shards[shard], offset, &mut Sink { piece_bytes, take: &mut take })?;
+            // A file is read ahead of what is taken from it, and its text may be compressed.
+            probed_bytes += taken.min(corpus.bytes_read.load(Ordering::Relaxed) - read_before);
         }
+        probed_share = Some(corpus.part_share(probed_bytes));
     }
     if lowest.kept.is_empty() {
         refuse!(Corrupt, "{} holds no text", split.path.display(), advice = "give a file with at least one document");
@@ -110,11 +138,8 @@ pub fn freeze(split: &Split, corpus: &Corpus, tokenizer: &Tokenizer, see: &mut d
     if split.size == SampleSize::All {
         kept.sort_by_key(|((_, arrival), _)| *arrival);
     }
-    Ok(Sample {
-        documents: kept.into_iter().map(|(_, (document, _))| document).collect(),
-        source_stamp,
-        in_training: None,
-    })
+    let documents = kept.into_iter().map(|(_, (document, _))| document).collect();
+    Ok((Sample { documents, source_stamp, in_training: None }, probed_share))
 }
 
 /// Places to start reading, as shard and offset, each with the number of random bytes that led to it.

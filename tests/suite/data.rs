@@ -168,6 +168,14 @@ fn validation_documents_in_the_training_data_are_counted() {
 }
 
 #[test]
+fn a_document_is_found_in_training_data_that_is_cut_into_shorter_pieces() {
+    let scene = Scene::new();
+    scene.write("one.txt", "The baker sold bread. ".repeat(40));
+    let found = scene.json("eval @hf-llama --val one.txt --train one.txt --sample-bytes 1000 --prompts none");
+    assert_has(found["notes"].to_string(), "1 of the 1 documents of val are also in the training data");
+}
+
+#[test]
 fn a_sheet_and_a_config_from_windows_read_the_same() {
     let scene = Scene::with_steps(&[88]);
     scene.write("p.txt", "\u{feff}The baker \r\n\r\nOn Monday, Mina counted\r\n");
