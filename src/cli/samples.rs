@@ -27,6 +27,8 @@ struct Document<'a> {
     run: &'a str,
     steps: Vec<u64>,
     prompts: Vec<Row>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -74,8 +76,15 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         }
     }
     rows.retain(|row| !row.prompt.retired || !row.samples.is_empty());
-    let document =
-        Document { run: name, steps: columns.iter().map(|checkpoint| checkpoint.step).collect(), prompts: rows };
+    let note = |checkpoint: &&status::Checkpoint| {
+        Some(format!("At step {}, {}", checkpoint.step, sheet::copied_note(checkpoint.sheet?)?))
+    };
+    let document = Document {
+        run: name,
+        steps: columns.iter().map(|checkpoint| checkpoint.step).collect(),
+        prompts: rows,
+        notes: columns.iter().filter_map(note).collect(),
+    };
     output.print(&document, || {
         let title =
             |&step: &u64| format!("step {step}{}", if run.summary.best_step == Some(step) { " (best)" } else { "" });
@@ -91,10 +100,9 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
                 format!("{}{}", row.prompt.prompt, if row.prompt.retired { "\n[no longer on the sheet]" } else { "" });
             [prompt].into_iter().chain(document.steps.iter().map(cell)).collect()
         };
-        table::grid(
-            &[heading].into_iter().chain(document.prompts.iter().map(line)).collect::<Vec<_>>(),
-            terminal::width(),
-        )
+        let lines: Vec<_> = [heading].into_iter().chain(document.prompts.iter().map(line)).collect();
+        let notes: String = document.notes.iter().map(|note| format!("{note}\n")).collect();
+        table::grid(&lines, terminal::width()) + &notes
     })
 }
 

@@ -8,11 +8,16 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Limits, Predictor, Progress, Request};
 use crate::fault::{fault, refuse};
 use crate::job::{Drafts, Job, Sheet};
-use crate::record::{AnyPath, Continuation, Decoding, Prompt};
+use crate::record::{AnyPath, Continuation, Decoding, Message, Prompt};
 use crate::text::corpus::Corpus;
-use crate::text::{Tokenizer, sheet, spans};
+use crate::text::spans::{self, Patience};
+use crate::text::{Tokenizer, answer, recall, sheet};
 
 const DRAFT_INTERVAL: Duration = Duration::from_millis(200);
+
+/// The search for copied text holds up the rest of a checkpoint's work, and is repeated for each.
+const SEARCH_SECONDS: f64 = 10.0;
+const LEAST_SEARCHED_BYTES: usize = 64 << 20;
 
 /// A sheet, ready for the model.
 pub struct Prepared {
@@ -25,9 +30,10 @@ pub struct Prepared {
 
 impl Prepared {
     /// A prompt that cannot be run is skipped with its reason.
-    pub fn new(sheet: &Sheet, chat_tuned: bool, tokenizer: &Tokenizer, decoding: Decoding, limits: Limits) -> Self {
+    pub fn new(sheet: &Sheet, job: &Job, tokenizer: &Tokenizer, limits: Limits) -> Self {
+        let decoding = job.settings.decoding;
         let mut prepared = Self { entries: Vec::new(), requests: Vec::new(), entry_of: Vec::new() };
-        for prompt in sheet.prompts.clone().unwrap_or_else(|| sheet::built_in(chat_tuned)) {
+        for prompt in prompts(sheet, job, tokenizer) {
             let mut skipped = None;
             if !sheet.done.contains(&decoding.protocol(&prompt)) {
                 match request(&prompt, tokenizer, decoding, limits) {
@@ -49,11 +55,11 @@ impl Prepared {
         mut self,
         model: &mut dyn Predictor,
         tokenizer: &Tokenizer,
-        decoding: Decoding,
-        train: Option<&Corpus>,
+        job: &Job,
         progress: Progress,
         save: &dyn Fn(Drafts),
     ) -> Result<Vec<(Prompt, Option<Continuation>)>> {
+        let decoding = job.settings.decoding;
         let mut saved_at = Instant::now();
         let written = model.generate(&self.requests, decoding, tokenizer.size(), &mut |done, total| {
             progress(done, total);
@@ -70,19 +76,47 @@ impl Prepared {
                 |ids| describe(prompt, request, ids, tokenizer),
             )?);
         }
-        let mut ran: Vec<_> = self
-            .entries
-            .iter_mut()
-            .filter_map(|(_, continuation)| continuation.as_mut().filter(|one| one.skipped.is_none()))
-            .collect();
-        // Trouble with the training file must not cost the generations; its loss reports that trouble.
-        let texts: Vec<_> = ran.iter().map(|continuation| continuation.text.as_str()).collect();
-        let copied = train.and_then(|corpus| spans::copied(&texts, corpus, tokenizer).ok()?);
-        ran.iter_mut()
-            .zip(copied.into_iter().flatten())
-            .for_each(|(continuation, spans)| continuation.copied = Some(spans));
+        if job.train.is_some() {
+            self.mark_copied(job, tokenizer, progress);
+        }
         Ok(self.entries)
     }
+
+    /// Trouble with the training file must not cost the generations; its loss reports that trouble.
+    fn mark_copied(&mut self, job: &Job, tokenizer: &Tokenizer, progress: Progress) {
+        let ran = self.entries.iter_mut().filter_map(|(prompt, continuation)| {
+            let continuation = continuation.as_mut().filter(|one| one.skipped.is_none())?;
+            let is_reply = prompt.messages.is_some() || continuation.stopped;
+            Some((continuation, is_reply))
+        });
+        // A search that outlasted the time between saves would be stopped, and begun again, for ever.
+        let seconds = job.staging.and_then(|staging| staging.step_seconds).unwrap_or(SEARCH_SECONDS);
+        let time = Duration::from_secs_f64(seconds.clamp(0.0, SEARCH_SECONDS));
+        let patience = Patience { time, least_bytes: LEAST_SEARCHED_BYTES };
+        spans::mark_copied(ran.collect(), training_data(job, tokenizer).as_ref(), tokenizer, patience, progress);
+    }
+}
+
+fn training_data(job: &Job, tokenizer: &Tokenizer) -> Option<Corpus> {
+    Corpus::open(&job.train.as_ref()?.path, job.settings.text_field.as_deref(), tokenizer.size()).ok()
+}
+
+/// The sheet as this model is to be asked it.
+fn prompts(sheet: &Sheet, job: &Job, tokenizer: &Tokenizer) -> Vec<Prompt> {
+    let chat_tuned = is_chat_tuned(job, tokenizer);
+    let mut prompts = sheet.prompts.clone().unwrap_or_else(|| {
+        let recalled = training_data(job, tokenizer).and_then(|train| recall::prompts(&train).ok());
+        [sheet::built_in(chat_tuned), recalled.unwrap_or_default()].concat()
+    });
+    if chat_tuned {
+        // A prompt that spells out the end of a turn has been through the template already.
+        let end = tokenizer.chat.as_ref().and_then(|chat| tokenizer.decode(&[chat.end_of_turn(tokenizer)?]).ok());
+        let is_rendered = |prompt: &Prompt| end.as_ref().is_some_and(|end| prompt.text.contains(end));
+        for prompt in prompts.iter_mut().filter(|prompt| !prompt.raw && !is_rendered(prompt)) {
+            prompt.messages.get_or_insert_with(|| vec![Message::new("user", &prompt.text)]);
+        }
+    }
+    prompts
 }
 
 fn skip(reason: String) -> Continuation {
@@ -120,19 +154,18 @@ fn describe(
     let lost = joined.strip_prefix(&tokenizer.decode(&request.input)?).and_then(|added| added.strip_suffix(&text));
     Ok(Continuation {
         space_before: lost == Some(" "),
-        passed: prompt.expected.as_ref().map(|expected| sheet::passes(&text, expected)),
+        passed: prompt.expected.as_ref().map(|expected| answer::holds(&text, expected, false)),
         repeated: spans::repeated(&text),
         text,
         token_ids,
         stopped,
-        skipped: None,
-        copied: None,
+        ..Continuation::default()
     })
 }
 
 /// Base models often ship a template too, so that alone says nothing. Tuning shows in the trainer's stage,
 /// in the run's data, or in a model that is set to stop at the end of a turn.
-pub fn is_chat_tuned(job: &Job, tokenizer: &Tokenizer) -> bool {
+fn is_chat_tuned(job: &Job, tokenizer: &Tokenizer) -> bool {
     let Some(chat) = &tokenizer.chat else { return false };
     let holds_chat = |path: &AnyPath| {
         let first =

@@ -6,14 +6,19 @@ use serde::{Deserialize, Serialize};
 
 use super::{Message, digest};
 
+/// Raise it when a change would move a generation or its marks. Those of two versions are never compared.
+const SHEET_VERSION: u32 = 2;
+
 /// One entry of a prompt sheet: `text` to continue, or `messages` to answer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Prompt {
     pub id: String,
     /// For a conversation, its turns written out for reading.
     pub text: String,
     pub messages: Option<Vec<Message>>,
     pub expected: Option<String>,
+    /// Whether a chat-tuned model, too, is to continue `text` as it stands.
+    pub raw: bool,
 }
 
 /// How continuations are chosen. A temperature of 0 is greedy.
@@ -32,7 +37,17 @@ impl Decoding {
 
     /// Equal for two generations exactly when prompt and settings were the same.
     pub fn protocol(&self, prompt: &Prompt) -> String {
-        digest(&(self, &prompt.text, &prompt.messages, &prompt.expected))
+        digest(&(SHEET_VERSION, self, &prompt.text, &prompt.messages, &prompt.expected))
+    }
+
+    /// Names a whole sheet under these settings. `prompts` are none for the built-in one.
+    pub fn sheet_key(&self, prompts: Option<&[Prompt]>) -> String {
+        format!("{SHEET_VERSION}:{}", digest(&(prompts, self)))
+    }
+
+    /// The version in a sheet's key. The first wrote none.
+    pub fn sheet_version(key: &str) -> &str {
+        key.split_once(':').map_or("1", |(version, _)| version)
     }
 }
 
@@ -53,9 +68,28 @@ pub struct Continuation {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passed: Option<bool>,
     pub repeated: Vec<Range<usize>>,
-    /// Absent when there was no training text to search.
+    /// Absent when it is unknown: there was no training text, or `copied_gap` says why.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copied: Option<Vec<Range<usize>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copied_gap: Option<SearchGap>,
+}
+
+/// How a search for copied text fell short. What it found is a lower bound, and to find nothing says nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SearchGap {
+    pub reason: GapReason,
+    /// The share of the training data that was searched.
+    pub searched: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GapReason {
+    OutOfTime,
+    Unreadable,
+    /// The text is too short for a match to tell anything.
+    TooShort,
 }
 
 /// How the whole sheet went at one checkpoint; each figure is a share of 1.
@@ -66,19 +100,39 @@ pub struct SheetHealth {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copied: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub copied_gap: Option<SearchGap>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub pass_rate: Option<f64>,
 }
 
 impl SheetHealth {
+    /// The share of the training data that was searched for copies, if any search was made.
+    pub fn searched(self) -> Option<f64> {
+        match self.copied_gap {
+            Some(gap) => (gap.reason != GapReason::TooShort).then_some(gap.searched),
+            None => self.copied.map(|_| 1.0),
+        }
+    }
+
     pub fn of(sheet: &[Continuation]) -> Self {
         let share = |parts: &mut dyn Iterator<Item = (usize, usize)>| {
             let (part, whole) = parts.fold((0, 0), |sum, next| (sum.0 + next.0, sum.1 + next.1));
             (whole > 0).then(|| part as f64 / whole as f64)
         };
         let covered = |spans: &[Range<usize>], text: &str| (spans.iter().map(Range::len).sum(), text.chars().count());
+        // Texts that are too short are left out, unless there are no others.
+        let is_short = |one: &&Continuation| one.copied_gap.is_some_and(|gap| gap.reason == GapReason::TooShort);
+        let searched =
+            || sheet.iter().filter(|one| !is_short(one) && (one.copied.is_some() || one.copied_gap.is_some()));
+        let copied = share(&mut searched().map(|one| covered(one.copied.as_deref().unwrap_or_default(), &one.text)));
+        let copied_gap = match copied {
+            Some(_) => searched().filter_map(|one| one.copied_gap).min_by(|a, b| a.searched.total_cmp(&b.searched)),
+            None => sheet.iter().find_map(|one| one.copied_gap),
+        };
         Self {
             repetition: share(&mut sheet.iter().map(|one| covered(&one.repeated, &one.text))),
-            copied: share(&mut sheet.iter().filter_map(|one| Some(covered(one.copied.as_ref()?, &one.text)))),
+            copied: copied.filter(|&share| share > 0.0 || copied_gap.is_none()),
+            copied_gap,
             pass_rate: share(&mut sheet.iter().filter_map(|one| Some((usize::from(one.passed?), 1)))),
         }
     }

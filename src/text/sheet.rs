@@ -42,12 +42,13 @@ struct Entry {
     messages: Option<Vec<Message>>,
     #[serde(alias = "expect")]
     expected: Option<String>,
+    raw: Option<bool>,
 }
 
 /// An entry, or just its prompt.
 struct Short(Entry);
 
-/// A list of entries, alone or under `prompts`.
+/// A list of entries, alone or under `prompts`, where a `raw` beside it stands for each plain prompt.
 struct Entries(Vec<Short>);
 
 impl<'de> Deserialize<'de> for Short {
@@ -78,6 +79,7 @@ impl<'de> Deserialize<'de> for Entries {
         #[serde(deny_unknown_fields)]
         struct Keyed {
             prompts: Vec<Short>,
+            raw: Option<bool>,
         }
         struct Either;
         impl<'de> Visitor<'de> for Either {
@@ -87,12 +89,20 @@ impl<'de> Deserialize<'de> for Entries {
                 formatter.write_str("a list of prompts")
             }
 
+            fn visit_none<E>(self) -> Result<Vec<Short>, E> {
+                Ok(Vec::new())
+            }
+
             fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Short>, A::Error> {
                 std::iter::from_fn(|| list.next_element().transpose()).collect()
             }
 
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Vec<Short>, A::Error> {
-                Keyed::deserialize(MapAccessDeserializer::new(map)).map(|keyed| keyed.prompts)
+                let Keyed { mut prompts, raw } = Keyed::deserialize(MapAccessDeserializer::new(map))?;
+                for Short(entry) in prompts.iter_mut().filter(|entry| entry.0.messages.is_none()) {
+                    entry.raw = entry.raw.or(raw);
+                }
+                Ok(prompts)
             }
         }
         deserializer.deserialize_any(Either).map(Self)
@@ -119,13 +129,18 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
     }
 
     let mut ids = HashSet::new();
-    let prompt = |(Entry { id, prompt, messages, expected }, number): (Entry, usize)| {
+    let prompt = |(Entry { id, prompt, messages, expected, raw }, number): (Entry, usize)| {
         let text = match (prompt, messages.as_deref()) {
             (Some(text), None) => text,
-            (None, Some([only])) => only.content.clone(),
-            (None, Some(turns @ [_, ..])) => {
-                turns.iter().map(|turn| format!("{}: {}", turn.role, turn.content)).collect::<Vec<_>>().join("\n")
+            (None, Some(_)) if raw == Some(true) => {
+                refuse!(
+                    Usage,
+                    "{}: entry {number} has `messages`, which cannot be `raw`",
+                    path.display(),
+                    advice = "give it a `prompt`"
+                )
             }
+            (None, Some(turns @ [_, ..])) => written_out(turns),
             _ => refuse!(Usage, "{}: entry {number} needs either `prompt` or `messages`", path.display()),
         };
         if let Some(id) = id.as_ref().filter(|id| !ids.insert(id.to_string())) {
@@ -135,24 +150,19 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Prompt>> {
             id: id.unwrap_or(number.to_string()),
             text,
             messages,
+            raw: raw == Some(true),
             expected: expected.filter(|text| !text.trim().is_empty()),
         })
     };
     entries.into_iter().zip(1..).map(prompt).collect()
 }
 
-/// Whether `text` holds `expected`, in any case, and not as part of a longer word or number.
-pub fn passes(text: &str, expected: &str) -> bool {
-    let (text, expected) = (text.to_lowercase(), expected.trim().to_lowercase());
-    // Scripts from Thai onwards are mostly written without spaces.
-    let in_word = |character: Option<char>| {
-        character.is_some_and(|character| character.is_alphanumeric() && character < '\u{e00}')
-    };
-    text.match_indices(&expected).any(|(at, _)| {
-        let joined_before = in_word(expected.chars().next()) && in_word(text[..at].chars().next_back());
-        let joined_after = in_word(expected.chars().next_back()) && in_word(text[at + expected.len()..].chars().next());
-        !joined_before && !joined_after
-    })
+/// A conversation's turns, for reading.
+pub(super) fn written_out(turns: &[Message]) -> String {
+    match turns {
+        [only] => only.content.clone(),
+        _ => turns.iter().map(|turn| format!("{}: {}", turn.role, turn.content)).collect::<Vec<_>>().join("\n"),
+    }
 }
 
 #[cfg(test)]
@@ -174,8 +184,12 @@ mod tests {
     }
 
     #[test]
-    fn expected_text_must_stand_alone() {
-        assert!(passes(" is PARIS.", "Paris") && passes(" 14, no, 4.", "4") && passes("是北京市", "北京"));
-        assert!(!passes(" 14", "4") && !passes(" Parisian", "Paris"));
+    fn raw_is_said_of_a_prompt_or_of_the_sheet() {
+        let raw =
+            |yaml| parse(yaml, Path::new("p.yaml")).map(|all| Vec::from_iter(all.iter().map(|prompt| prompt.raw)));
+        assert_eq!(raw("[a, {prompt: b, raw: true}]").unwrap(), [false, true]);
+        assert_eq!(raw("{raw: true, prompts: [a, {prompt: b, raw: false}]}").unwrap(), [true, false]);
+        let error = raw("[{raw: true, messages: [{role: user, content: a}]}]").unwrap_err();
+        assert!(error.to_string().contains("entry 1"));
     }
 }
