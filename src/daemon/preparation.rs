@@ -13,7 +13,6 @@ use crate::config::{RunConfig, SetRecipes, WatchConfig};
 use crate::control::{Mode, Orders, Preparation, Prepared};
 use crate::fault::{Fault, refuse};
 use crate::files;
-use crate::record::digest;
 use crate::text::corpus::Corpus;
 use crate::text::{sheet, task};
 
@@ -53,7 +52,7 @@ pub fn prepare(entry: &RunConfig, state: &Path) -> Result<Prepared> {
         }
     }
     let sheet = sheet::wanted(settings)?;
-    let sheet_key = sheet.as_ref().map(|sheet| digest(&(&sheet.prompts, settings.decoding)));
+    let sheet_key = sheet.as_ref().map(|sheet| settings.decoding.sheet_key(sheet.prompts.as_deref()));
     Ok(Prepared { sets, sheet, sheet_key, tasks: task::orders(&entry.tasks, settings)? })
 }
 

@@ -203,9 +203,7 @@ impl<'a> Prepared<'a> {
                 Work::Sheet(sheet) => {
                     // Rotary positions go on past the trained length, as they do in transformers.
                     let limits = within(most.unwrap_or(limits.positions.max(DEFAULT_CONTEXT)));
-                    let is_chat_tuned = generation::is_chat_tuned(job, tokenizer);
-                    ready.sheet =
-                        Some(generation::Prepared::new(sheet, is_chat_tuned, tokenizer, settings.decoding, limits));
+                    ready.sheet = Some(generation::Prepared::new(sheet, job, tokenizer, limits));
                 }
                 Work::Task { order, begun } => {
                     let limits = within(settings.context.unwrap_or(limits.positions));
@@ -296,10 +294,8 @@ impl<'a> Prepared<'a> {
         }
 
         if let Some(sheet) = self.sheet {
-            let train = job.train.as_ref().and_then(|train| corpus(&train.path).ok());
             let save = |drafts| _ = report(Event::Drafts(drafts));
-            let written =
-                sheet.run(model, tokenizer, settings.decoding, train.as_ref(), &mut progress("generating"), &save)?;
+            let written = sheet.run(model, tokenizer, job, &mut progress("generating"), &save)?;
             report(Event::Generations(written))?;
         }
         let mut progress_of_deepening = progress("deepening");

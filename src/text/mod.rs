@@ -1,10 +1,12 @@
 //! Text on its way to and from a model: tokenizers, corpora, frozen samples, windows, prompt sheets and tasks.
 
 mod added_tokens;
+pub mod answer;
 pub mod chat;
 pub mod corpus;
 mod encoding;
 mod reading;
+pub mod recall;
 pub mod sample;
 pub mod sheet;
 pub mod spans;
