@@ -8,7 +8,7 @@ use super::{Change, History, estimates};
 use crate::config::Split;
 use crate::job::Setup;
 use crate::record::{
-    AnyPath, BF16, CheckpointId, Figures, Protocol, Recipe, Sample, SampleKey, Scored, Stage, Stamp, TRAIN,
+    AnyPath, BF16, CheckpointId, Figures, Overlap, Protocol, Recipe, Sample, SampleKey, Scored, Stage, Stamp, TRAIN,
 };
 use crate::stats;
 
@@ -73,7 +73,7 @@ pub struct ProtocolRecord {
 #[derive(Clone, Debug, PartialEq)]
 pub struct SampleRecord {
     pub source_stamp: Stamp,
-    pub in_training: Option<u64>,
+    pub in_training: Option<Overlap>,
 }
 
 /// Every loss that is filed under one key, those of superseded checkpoints too.
@@ -250,8 +250,7 @@ impl History {
     }
 
     pub fn add_sample(&mut self, key: SampleKey, sample: Sample) {
-        let in_training = sample.in_training.map(|count| count as u64);
-        self.samples.insert(key, SampleRecord { source_stamp: sample.source_stamp, in_training });
+        self.samples.insert(key, SampleRecord { source_stamp: sample.source_stamp, in_training: sample.in_training });
         self.changes.push(Change::Sample(key, sample));
     }
 

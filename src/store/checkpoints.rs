@@ -11,7 +11,7 @@ use crate::record::{CheckpointId, Logged, RunId, SheetHealth};
 
 /// All but the run, the id and the step, which never change.
 const COLUMNS: &str = "kind, path, saved_at, stamp, read_stamp, fingerprint, content, state, cause, error, superseded, verdict,
-                       trainer_train_loss, trainer_val_loss, trainer_val_bpb, sheet_key, repetition, copied, pass_rate, titles";
+                       trainer_train_loss, trainer_val_loss, trainer_val_bpb, sheet_key, repetition, copied, copied_gap, pass_rate, titles";
 
 impl Store {
     /// In the order of their ids.
@@ -39,7 +39,12 @@ impl Store {
                 verdict: next.optional_named()?,
                 trainer: Logged { step, train_loss: next.get()?, val_loss: next.get()?, val_bpb: next.get()? },
                 sheet_key: next.get()?,
-                sheet: SheetHealth { repetition: next.get()?, copied: next.get()?, pass_rate: next.get()? },
+                sheet: SheetHealth {
+                    repetition: next.get()?,
+                    copied: next.get()?,
+                    copied_gap: next.optional_json()?,
+                    pass_rate: next.get()?,
+                },
                 titles: next.optional_json()?.unwrap_or_default(),
             })
         })?;
@@ -49,7 +54,7 @@ impl Store {
 
     pub(super) fn save_checkpoint(&self, run: RunId, checkpoint: &CheckpointRecord) -> Result<()> {
         const VALUES: &str =
-            "?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22, ?23";
+            "?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22, ?23, ?24";
         let sql = format!(
             "INSERT INTO checkpoints (id, run_id, step, {COLUMNS}) VALUES (?1, ?2, ?3, {VALUES})
              ON CONFLICT (id) DO UPDATE SET ({COLUMNS}) = ({VALUES})"
@@ -77,6 +82,7 @@ impl Store {
             checkpoint.sheet_key,
             sheet.repetition,
             sheet.copied,
+            sheet.copied_gap.map(Json),
             sheet.pass_rate,
             (!checkpoint.titles.is_empty()).then_some(Json(&checkpoint.titles))
         ];

@@ -91,9 +91,13 @@ impl Store {
                     repeated,
                     copied,
                     computed.device,
-                    computed.precision
+                    computed.precision,
+                    one.copied_gap.map(Json)
                 ];
-                self.execute("INSERT OR IGNORE INTO generations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)?;
+                self.execute(
+                    "INSERT OR IGNORE INTO generations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    values,
+                )?;
             }
         }
         Ok(())
@@ -101,7 +105,8 @@ impl Store {
 
     /// Each with the protocol of its prompt.
     pub(super) fn continuations(&self, checkpoint: CheckpointId) -> Result<Vec<(String, Continuation)>> {
-        let sql = "SELECT protocol, text, token_ids, space_before, skipped, stopped, passed, repeated, copied
+        let sql =
+            "SELECT protocol, text, token_ids, space_before, skipped, stopped, passed, repeated, copied, copied_gap
                    FROM generations JOIN prompts ON prompts.id = prompt_id WHERE checkpoint_id = ?";
         self.rows(sql, [checkpoint], |row| {
             let mut next = Columns::of(row);
@@ -115,6 +120,7 @@ impl Store {
                 passed: next.get()?,
                 repeated: next.json()?,
                 copied: next.optional_json()?,
+                copied_gap: next.optional_json()?,
             };
             Ok((prompt, continuation))
         })

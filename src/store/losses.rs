@@ -10,7 +10,7 @@ use super::columns::{Columns, Json, Reals};
 use super::stages::StageRow;
 use crate::history::{Loss, ProtocolRecord, SampleRecord, SetKey};
 use crate::record::{
-    CheckpointId, Document, Figures, Protocol, RunId, Sample, SampleKey, Sliced, Slicing, Stage, Unit, now,
+    CheckpointId, Document, Figures, Overlap, Protocol, RunId, Sample, SampleKey, Sliced, Slicing, Stage, Unit, now,
 };
 
 const FIGURES: &str = "protocol, documents, tokens, bytes, characters, loss, perplexity, bpb, bpc,
@@ -18,19 +18,22 @@ const FIGURES: &str = "protocol, documents, tokens, bytes, characters, loss, per
 
 impl Store {
     pub(super) fn samples(&self, run: RunId) -> Result<Vec<(SampleKey, SampleRecord)>> {
-        let sql =
-            "SELECT sample_key, source_stamp, in_training FROM samples WHERE run_id = ? AND sample_key IS NOT NULL";
+        let sql = "SELECT sample_key, source_stamp, in_training, training_searched FROM samples WHERE run_id = ? AND sample_key IS NOT NULL";
         self.rows(sql, [run], |row| {
             let mut next = Columns::of(row);
-            Ok((next.get()?, SampleRecord { source_stamp: next.get()?, in_training: next.optional_count()? }))
+            let (key, source_stamp) = (next.get()?, next.get()?);
+            let (documents, searched) = (next.optional_count()?, next.get()?);
+            let in_training = documents.map(|documents| Overlap { documents, searched });
+            Ok((key, SampleRecord { source_stamp, in_training }))
         })
     }
 
     pub(super) fn add_sample(&self, run: RunId, key: SampleKey, sample: &Sample) -> Result<()> {
-        let sql =
-            "INSERT INTO samples (run_id, sample_key, source_stamp, in_training, documents) VALUES (?, ?, ?, ?, ?)";
-        let in_training = sample.in_training.map(|count| count as i64);
-        self.execute(sql, params![run, key, sample.source_stamp, in_training, Json(&sample.documents)]).map(drop)
+        let sql = "INSERT INTO samples (run_id, sample_key, source_stamp, in_training, training_searched, documents) VALUES (?, ?, ?, ?, ?, ?)";
+        let in_training = sample.in_training.map(|overlap| overlap.documents as i64);
+        let searched = sample.in_training.and_then(|overlap| overlap.searched);
+        self.execute(sql, params![run, key, sample.source_stamp, in_training, searched, Json(&sample.documents)])
+            .map(drop)
     }
 
     pub(super) fn add_protocol(
