@@ -215,7 +215,7 @@ fn forecast(mut job: Job, wanted: &Wanted, findings: &mut Findings) -> Result<()
                 let name = splits.iter().find(|split| split.sample_key == sample_key).map_or("", |split| &split.name);
                 findings.warnings.extend(crate::status::overlap_note(
                     name,
-                    sample.in_training.map(|count| count as u64),
+                    sample.in_training,
                     Some(sample.documents.len() as u64),
                 ));
             }

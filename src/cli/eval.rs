@@ -13,7 +13,9 @@ use crate::daemon::process::run_job;
 use crate::escape::printable;
 use crate::job::{Event, Job, ModelPart, ModelSource, Purpose, Setup, TaskOrder, Work};
 use crate::layout::{self, Checkpoint, Stamped};
-use crate::record::{AnyPath, Continuation, Figures, Logged, Outcome, Question, Scored, TRAIN, TaskFigures};
+use crate::record::{
+    AnyPath, Continuation, Figures, Logged, Outcome, Question, Scored, SheetHealth, TRAIN, TaskFigures,
+};
 use crate::stats;
 use crate::status::{self, Named};
 use crate::text::{sheet, task};
@@ -110,7 +112,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     follow(job, |event| {
         match event {
             Event::Frozen { sample_key, sample } => {
-                overlaps.extend(sample.in_training.map(|count| (sample_key, count as u64)))
+                overlaps.extend(sample.in_training.map(|overlap| (sample_key, overlap)))
             }
             Event::Ready(ready) => (setup, results) = (*ready, Vec::new()),
             Event::Task(result) => results.push(*result),
@@ -129,7 +131,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     for (split, (name, figures)) in wanted.iter().zip(&splits.0) {
         notes.extend(status::overlap_note(
             name,
-            overlaps.iter().find(|(key, _)| *key == split.sample_key).map(|(_, count)| *count),
+            overlaps.iter().find(|(key, _)| *key == split.sample_key).map(|(_, overlap)| *overlap),
             Some(figures.documents),
         ));
     }
@@ -143,6 +145,8 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     if results.is_empty() && splits.0.iter().all(|(name, _)| name == TRAIN) {
         notes.push("There is no validation loss; give --val to have one.".into());
     }
+    let written: Vec<_> = entries.iter().filter_map(|(_, written)| written.clone()).collect();
+    notes.extend(status::sheet::copied_note(SheetHealth::of(&written)));
     let samples = entries
         .into_iter()
         .filter_map(|(prompt, written)| Some(Sample { id: prompt.id, prompt: prompt.text, continuation: written? }));

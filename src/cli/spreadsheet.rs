@@ -19,12 +19,13 @@ const FIGURES: [Field<Figures>; 8] = [
     ("bytes", |figures| Some(figures.bytes as f64)),
 ];
 
-const OTHERS: [Field<Checkpoint>; 5] = [
+const OTHERS: [Field<Checkpoint>; 6] = [
     ("trainer_train_loss", |one| one.trainer?.train_loss),
     ("trainer_val_loss", |one| one.trainer?.val_loss),
     ("repetition", |one| one.sheet?.repetition),
     ("copied", |one| one.sheet?.copied),
     ("pass_rate", |one| one.sheet?.pass_rate),
+    ("copied_searched", |one| one.sheet?.searched()),
 ];
 
 const TASK_PARTS: [&str; 4] = ["", "_margin", "_n", "_shots"];

@@ -80,7 +80,12 @@ fn scalars(checkpoint: &Checkpoint) -> Vec<u8> {
             .map(|(name, value)| (format!("{name}/{split}"), value))
     });
     let health = checkpoint.sheet.unwrap_or_default();
-    let health = [("repetition", health.repetition), ("copied", health.copied), ("pass_rate", health.pass_rate)];
+    let health = [
+        ("repetition", health.repetition),
+        ("copied", health.copied),
+        ("copied_searched", health.copied_gap.and(health.searched())),
+        ("pass_rate", health.pass_rate),
+    ];
     let tasks = checkpoint.tasks.0.iter().flat_map(|(task, figures)| {
         figures.measures.iter().map(move |measure| (format!("tasks/{task}/{}", measure.name), measure.value))
     });

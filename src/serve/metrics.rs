@@ -138,6 +138,12 @@ fn latest(out: &mut Families, run: &Run) {
         sheet.copied,
     );
     out.gauge(
+        "generation_copied_searched_ratio",
+        "Share of the training data that was searched for copies. Under 1, the copied ratio is a lower bound.",
+        labels,
+        sheet.searched(),
+    );
+    out.gauge(
         "generation_pass_ratio",
         "Share of the prompts with expected text that the latest generations pass.",
         labels,

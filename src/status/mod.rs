@@ -122,6 +122,9 @@ pub struct Set {
     pub context: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub documents_in_training: Option<u64>,
+    /// The share of the training data that was searched for them, unless all of it was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub training_searched: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -219,7 +222,7 @@ impl Run {
         Self {
             summary,
             sets: curves.iter().map(|curve| Set::new(history, curve)).collect(),
-            checkpoints: shown.map(|checkpoint| Checkpoint::new(checkpoint, &curves, &tasks)).collect(),
+            checkpoints: shown.map(|checkpoint| Checkpoint::new(history, checkpoint, &curves, &tasks)).collect(),
         }
     }
 
@@ -258,19 +261,21 @@ impl Run {
 impl Set {
     fn new(history: &History, curve: &Curve) -> Self {
         let about = curve.protocol.and_then(|protocol| history.protocol(protocol));
+        let overlap = history.samples().get(&curve.set.sample_key).and_then(|sample| sample.in_training);
         Self {
             name: curve.set.key.name.clone(),
             path: curve.set.path.display().to_string(),
             text_hash: about.map(|about| about.text_hash.clone()),
             protocol: curve.protocol,
             context: about.map(|about| about.context),
-            documents_in_training: history.samples().get(&curve.set.sample_key).and_then(|sample| sample.in_training),
+            documents_in_training: overlap.and_then(|overlap| overlap.count()),
+            training_searched: overlap.and_then(|overlap| overlap.searched),
         }
     }
 }
 
 impl Checkpoint {
-    fn new(record: &CheckpointRecord, curves: &[Curve], tasks: &TaskScores) -> Self {
+    fn new(history: &History, record: &CheckpointRecord, curves: &[Curve], tasks: &TaskScores) -> Self {
         let losses = || curves.iter().filter_map(|curve| Some((&curve.set.key.name, curve.get(record.id)?)));
         let first = losses().next().map(|(_, loss)| loss);
         let scores = tasks.of(record.id).into_iter();
@@ -285,7 +290,7 @@ impl Checkpoint {
             precision: first.map(|loss| loss.precision.clone()),
             splits: Named(losses().map(|(name, loss)| (name.clone(), loss.figures.clone())).collect()),
             trainer: Some(record.trainer).filter(|logged| logged.train_loss.or(logged.validation()).is_some()),
-            sheet: record.sheet_key.as_ref().map(|_| record.sheet),
+            sheet: sheet::health(history, record),
             tasks: with_core(
                 scores.map(|score| (score.task.name.clone(), score.baseline, score.figures.clone())).collect(),
             ),

@@ -27,6 +27,7 @@ pub(super) fn about(history: &History, summary: &Summary, curves: &[Curve], task
     if superseded > 0 {
         notes.push(format!("Checkpoints replaced by a resume, whose results are kept off the curve: {superseded}."));
     }
+    notes.extend(super::sheet::latest_copied_note(history));
     let left_off = tasks.left_off();
     if left_off > 0 {
         notes.push(format!("{left_off} task results are on other items than the latest, and are not shown."));
