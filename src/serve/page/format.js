@@ -40,6 +40,18 @@ export function percentScored(share) {
   return percent(share < 1 ? Math.min(share, 0.99) : 1);
 }
 
+/** @type {(share: number | undefined) => string} */
+export const optionalPercent = (share) => (share === undefined ? "" : percent(share));
+
+/** With what the search left out, if anything. @type {(checkpoint: Checkpoint) => string} */
+export function copiedShare({ sheet }) {
+  const { copied, copied_gap: gap } = sheet ?? {};
+  if (!gap) return optionalPercent(copied);
+  const part = gap.searched < 0.001 ? "under 0.1%" : percentScored(gap.searched);
+  const why = { too_short: "too short to tell", out_of_time: `${part} of the training data searched`, unreadable: `${part} of the training data readable` };
+  return `${copied === undefined ? "unknown" : `at least ${percent(copied)}`} (${why[gap.reason]})`;
+}
+
 /** @type {Record<Slowness, string>} */
 const SLOWNESS = {
   starved: "starved, since no core is idle",

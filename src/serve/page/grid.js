@@ -5,7 +5,7 @@
 import { cell, hits, marked } from "./cell.js";
 import { addColumn, removeColumn, slideColumn, togglePin, usable } from "./columns.js";
 import { byId, fill, html, menu } from "./dom.js";
-import { decoding, figuresOf, keyOf, percent, whole, withMargin } from "./format.js";
+import { copiedShare, decoding, figuresOf, keyOf, optionalPercent, whole, withMargin } from "./format.js";
 import { show } from "./view.js";
 
 /** The column that the left and right arrows move, and the row that the others do. */
@@ -16,7 +16,7 @@ let slideActive = () => {};
 
 /** Another run may have the same words under other settings. @type {(prompt: Prompt, run: Run) => Prompt | undefined} */
 const twinOf = (prompt, run) =>
-  run.prompts.find(({ protocol }) => protocol === prompt.protocol) ?? run.prompts.find((other) => other.prompt === prompt.prompt);
+  run.prompts.find(({ protocol }) => protocol === prompt.protocol) ?? run.prompts.find((other) => other.prompt === prompt.prompt && other.chat === prompt.chat);
 
 /** @type {(run: Run, view: View, columns: Column[], column: Column) => HTMLElement} */
 function columnHead(run, view, columns, column) {
@@ -25,8 +25,9 @@ function columnHead(run, view, columns, column) {
   const roles = { first: steps[0], best: column.run.best_step, latest: steps.at(-1) };
   const tags = Object.entries(roles).filter(([, step]) => step === checkpoint.step);
   const set = column.run.sets[0];
-  const { repetition, copied, pass_rate: passed } = checkpoint.sheet ?? {};
-  const health = Object.entries({ loops: repetition, copied, pass: passed }).flatMap(([name, share]) => (share === undefined ? [] : `${name} ${percent(share)}`));
+  const { repetition, pass_rate: passed } = checkpoint.sheet ?? {};
+  const shares = { loops: optionalPercent(repetition), copied: copiedShare(checkpoint), pass: optionalPercent(passed) };
+  const health = Object.entries(shares).flatMap(([name, share]) => (share ? `${name} ${share}` : []));
   /** @type {(label: string, text: string, click: () => void, pressed?: boolean) => HTMLElement} */
   const action = (label, text, click, pressed) => html("button", { "aria-label": `${label} ${key}`, title: label, "aria-pressed": pressed?.toString(), click }, text);
   const slide = (/** @type {number} */ direction) => (active.key = slideColumn(run, view, columns, column, direction));
@@ -57,7 +58,8 @@ function columnHead(run, view, columns, column) {
 function gridRow(prompt, columns, query) {
   const found = columns.map((column) => {
     const twin = twinOf(prompt, column.run);
-    const other = twin && decoding(twin.settings) !== decoding(prompt.settings) ? decoding(twin.settings) : "";
+    let other = twin && twin.protocol !== prompt.protocol ? "asked or marked another way" : "";
+    if (twin && decoding(twin.settings) !== decoding(prompt.settings)) other = decoding(twin.settings);
     return { continuation: twin && column.generations[twin.protocol], other };
   });
   const texts = [prompt.id, prompt.prompt, ...found.map(({ continuation }) => continuation?.text ?? "")];

@@ -3,7 +3,7 @@
 /** @import {Checkpoint, Run, Summary} from "./types.js" */
 /** @import {View} from "./view.js" */
 import { byId, fill, html } from "./dom.js";
-import { ago, badge, decimal, figuresOf, METRICS, moment, percent, percentScored, size, underway, whole, withMargin } from "./format.js";
+import { ago, badge, copiedShare, decimal, figuresOf, METRICS, moment, optionalPercent, percentScored, size, underway, whole, withMargin } from "./format.js";
 import { report } from "./source.js";
 import { linkTo, show, toggled } from "./view.js";
 
@@ -84,7 +84,6 @@ export function drawHeading(run) {
 /** Drawn only while it is open, since it may have thousands of rows. @type {(run: Run, view: View) => void} */
 export function drawTable(run, view) {
   if (!byId("details").hasAttribute("open")) return fill("table");
-  const share = (/** @type {number | undefined} */ value) => (value === undefined ? "" : percent(value));
   /** @type {[string, (checkpoint: Checkpoint) => Node | string][]} */
   const all = [["Step", (one) => whole(one.step)], ["Verdict", (one) => badge(one.verdict ?? one.state)]];
   for (const { name } of run.sets) {
@@ -97,9 +96,9 @@ export function drawTable(run, view) {
   }
   all.push(
     ["Trainer's val loss", (one) => decimal(one.trainer?.val_loss)],
-    ["In loops", (one) => share(one.sheet?.repetition)],
-    ["Copied", (one) => share(one.sheet?.copied)],
-    ["Passed", (one) => share(one.sheet?.pass_rate)],
+    ["In loops", (one) => optionalPercent(one.sheet?.repetition)],
+    ["Copied", copiedShare],
+    ["Passed", (one) => optionalPercent(one.sheet?.pass_rate)],
     ["Computed on", (one) => (one.device ? `${one.device}, ${one.precision}` : "")],
     ["Error", (one) => one.error ?? ""],
   );

@@ -29,7 +29,7 @@
  * @property {string} [precision]
  * @property {Record<string, Figures>} splits
  * @property {Logged} [trainer]
- * @property {{repetition?: number, copied?: number, pass_rate?: number}} [sheet]
+ * @property {{repetition?: number, copied?: number, copied_gap?: {reason: "too_short" | "out_of_time" | "unreadable", searched: number}, pass_rate?: number}} [sheet]
  * @property {Record<string, TaskFigures>} [tasks]
  *
  * @typedef {{step: number, path: string, bytes: number, role: "best" | "former_best" | "held"}} Kept
