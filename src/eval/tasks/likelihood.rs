@@ -18,7 +18,8 @@ type Sequence = (Vec<u32>, usize);
 pub fn windows(task: &Prepared, item: &Item) -> Result<Vec<Vec<Window>>> {
     let (definition, cut) = (task.definition, task.limits.positions);
     let all = if definition.kind == Kind::Text {
-        let tokens = task.tokenizer.prefixed(&task.encode(item.prompt(0))?);
+        // lm_eval puts its prefix even before a BOS that the tokenizer has added.
+        let tokens = [vec![task.tokenizer.prefix], task.encode(item.prompt(0))?].concat();
         vec![Encoded { tokens, mask: None, bytes: 0, characters: 0 }.windows(cut)]
     } else {
         // lm_eval counts only the tokens that are fed, and nanochat the last one too.
