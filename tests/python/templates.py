@@ -1,6 +1,6 @@
 """Runs every chat template that TRL ships over seeded rows, through SFTTrainer's own preparation of a dataset.
 
-Writes the rows and a tokenizer into the given folder, and prints each template with the tokens and labels of each row
+Writes the rows and tokenizers into the given folder, and prints each template with the tokens and labels of each row
 that TRL accepts.
 """
 
@@ -22,6 +22,9 @@ TEMPLATES = sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"
 TAG = re.compile(r"<[|｜/]?[A-Za-z][\w▁.]*[|｜]?>|\[/?[A-Z_]+\]")
 FOLDER = Path(sys.argv[1])
 
+# By how a template's name starts: these families' tokenizers mark spaces as SentencePiece does.
+TOKENIZERS = {"mistral": "hf-mistral", "tinyllama": "hf-phi3", "phi3": "hf-phi3", "gemma": "hf-gemma3", "": "hf-qwen2"}
+
 
 class FixedDate(datetime.datetime):
     @classmethod
@@ -29,13 +32,13 @@ class FixedDate(datetime.datetime):
         return cls(2025, 1, 1, tzinfo=tz)
 
 
-def make_tokenizer():
+def make_tokenizer(fixture):
     """Real ones have a token for each tag, and for a blank line."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(FIXTURES / "hf-qwen2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(FIXTURES / fixture)
     tags = sorted({tag for path in TEMPLATES for tag in TAG.findall(path.read_text())})
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"})
     tokenizer.add_tokens([*tags, "\n\n"])
-    tokenizer.save_pretrained(FOLDER / "tokenizer")
+    tokenizer.save_pretrained(FOLDER / fixture)
     return tokenizer
 
 
@@ -70,11 +73,14 @@ def main():
     chat_template_utils.datetime = FixedDate
     transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
-    tokenizer, kinds = make_tokenizer(), make_datasets(int(sys.argv[2]))
+    tokenizers = {fixture: make_tokenizer(fixture) for fixture in set(TOKENIZERS.values())}
+    kinds = make_datasets(int(sys.argv[2]))
     config = transformers.AutoConfig.from_pretrained(FIXTURES / "hf-qwen2")
     model = transformers.AutoModelForCausalLM.from_config(config)
-    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.resize_token_embeddings(max(map(len, tokenizers.values())), mean_resizing=False)
     for path in TEMPLATES:
+        fixture = next(fixture for start, fixture in TOKENIZERS.items() if path.name.startswith(start))
+        tokenizer = tokenizers[fixture]
         tokenizer.chat_template = path.read_text()
         for assistant_only in (True, False):
             arguments = trl.SFTConfig(
@@ -101,7 +107,7 @@ def main():
             for kind, (rows, stream) in kinds.items():
                 case = {"template": str(path), "assistant_only": assistant_only, "file": f"{kind}.parquet"}
                 shown = {"shapes": [row["shape"] for row in rows], "rows": prepared(trainer, rows, stream)}
-                print(json.dumps(case | shown))
+                print(json.dumps(case | shown | {"tokenizer": fixture}))
 
 
 main()

@@ -49,13 +49,13 @@ fn tokens_and_masks_are_those_of_sfttrainer() {
     let scene = Scene::new();
     let cases = python("templates.py", &[scene.path("").as_os_str(), "1".as_ref()]);
     copy(fixture("hf-qwen2"), scene.path("model"));
-    copy(scene.path("tokenizer"), scene.path("model"));
     let (mut compared, mut templates, mut shapes, mut refused, mut wrong) =
         (0, BTreeSet::new(), BTreeSet::new(), Vec::new(), Vec::new());
     for case in &cases {
         let path = Path::new(case["template"].as_str().unwrap());
         let template = path.file_stem().unwrap().to_str().unwrap();
         scene.write("model/chat_template.jinja", std::fs::read(path).unwrap());
+        copy(scene.path(case["tokenizer"].as_str().unwrap()), scene.path("model"));
         let tokenizer = tokenizer_of(&scene.path("model"));
         let trainer = RowSettings { assistant_only: case["assistant_only"].as_bool(), ..RowSettings::default() };
         let shown = |encoded: &Encoded| {

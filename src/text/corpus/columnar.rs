@@ -14,7 +14,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::{Field, Row};
 use serde_json::Value;
 
-use super::Rows;
+use super::{MAX_ROW_BYTES, Rows, row_is_too_long};
 use crate::fault::fault;
 
 /// The key under which `datasets` describes a file's columns.
@@ -65,6 +65,10 @@ pub(super) fn read_parquet(file: File, offset: u64, rows: Rows) -> Result<bool> 
     let mut number = 0;
     for index in (0..reader.num_row_groups()).filter(|&index| start_of(reader.metadata().row_group(index)) >= offset) {
         let group = reader.get_row_group(index).map_err(damaged)?;
+        // Only their mean size is known before they are read.
+        if group.metadata().total_byte_size() / group.metadata().num_rows().max(1) > MAX_ROW_BYTES as i64 {
+            return Err(row_is_too_long(format!("a row of group {}", index + 1)));
+        }
         for row in group.get_row_iter(None).map_err(damaged)? {
             number += 1;
             let mut row = parquet_row(row.map_err(damaged)?);
