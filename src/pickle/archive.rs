@@ -114,19 +114,27 @@ impl Archive {
     pub fn view<'a>(&self, value: Value<'a>) -> Option<View<'a>> {
         let tensor =
             if value.class()?.starts_with("torch._utils._rebuild_parameter") { value.argument(0)? } else { value };
-        let mut storage = tensor.argument(0)?.persistent()?.items().skip(1);
+        // One that has been given attributes is saved as a call of the usual function, with the attributes after it.
+        let (function, arguments): (_, Vec<_>) = match tensor.class()? {
+            "torch._tensor._rebuild_from_type_v2" if tensor.argument(1)?.class()? == "torch.Tensor" => {
+                (tensor.argument(0)?.class()?, tensor.argument(2)?.items().take(7).collect())
+            }
+            function => (function, (0..7).map_while(|index| tensor.argument(index)).collect()),
+        };
+        let [storage, offset, shape, strides] = *arguments.first_chunk()?;
+        let mut storage = storage.persistent()?.items().skip(1);
         let (class, key) = (storage.next()?.class()?, storage.next()?.str()?);
-        let kind = match tensor.class()? {
+        let kind = match function {
             "torch._utils._rebuild_tensor_v2" => class,
-            "torch._utils._rebuild_tensor_v3" => tensor.argument(6)?.class()?,
+            "torch._utils._rebuild_tensor_v3" => arguments.get(6)?.class()?,
             _ => return None,
         };
         Some(View {
             kind,
             storage: self.storages.get(key)?.clone(),
-            offset: tensor.argument(1)?.count()?,
-            shape: tensor.argument(2)?.sizes()?,
-            strides: tensor.argument(3)?.sizes()?,
+            offset: offset.count()?,
+            shape: shape.sizes()?,
+            strides: strides.sizes()?,
         })
     }
 
