@@ -73,6 +73,33 @@ pub fn children(dir: &Path) -> Vec<PathBuf> {
     paths
 }
 
+/// As [`children`], for a search that may stray into a folder of data: it stops at a few thousand.
+pub fn first_children(dir: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = first_entries(dir).map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+fn first_entries(dir: &Path) -> impl Iterator<Item = std::fs::DirEntry> {
+    dir.read_dir().into_iter().flatten().flatten().take(4096)
+}
+
+/// The folders up to `depth` levels below `dir`, nearest first, and no more than a few hundred. Links, hidden folders
+/// and those that `enter` turns down are left out, with all below them.
+pub fn folders_below(dir: &Path, depth: usize, mut enter: impl FnMut(&Path) -> bool) -> Vec<PathBuf> {
+    const MOST: usize = 512;
+    let (mut found, mut level) = (Vec::new(), vec![dir.to_owned()]);
+    for _ in 0..depth {
+        let entries = level.iter().flat_map(|above| first_entries(above));
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let visible = folders.map(|entry| entry.path()).filter(|folder| !name(folder).starts_with('.'));
+        level = visible.filter(|folder| enter(folder)).take(MOST - found.len()).collect();
+        level.sort();
+        found.extend_from_slice(&level);
+    }
+    found
+}
+
 /// Whether this part of a path would be read as a glob.
 pub fn is_wildcard(part: &std::ffi::OsStr) -> bool {
     part.to_str().is_some_and(|text| text.contains(['*', '?', '[']))

@@ -57,8 +57,9 @@ impl Scanner {
         }
     }
 
+    /// Whether a numbered checkpoint has been read here. Until then, the runs may turn out to be further down.
     pub fn has_checkpoints(&self) -> bool {
-        !self.seen.is_empty()
+        self.newest.is_some() && !self.seen.is_empty()
     }
 
     /// Whether a save seems to be under way.

@@ -73,7 +73,7 @@ pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
         refuse!(
             Unsupported,
             "it was saved without a model config",
-            advice = "pass the model's config.json as --model-config"
+            advice = "pass the folder of the model that it was trained from, or its config.json, as --model-config"
         );
     }
     let config = Config(config);

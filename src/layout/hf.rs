@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::{Checkpoint, Format, trainer};
+use super::{Checkpoint, Format};
 use crate::fault::{fault, refuse};
 use crate::files;
 use crate::pickle::Archive;
 
 pub(super) const STATE: &str = "trainer_state.json";
 pub(super) const ARGUMENTS: &str = "training_args.bin";
-const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// In the order in which transformers looks for them.
 const WEIGHTS: [&str; 4] =
@@ -25,16 +26,17 @@ const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(super) fn is_weights(name: &str) -> bool {
-    let shard = name.starts_with("model-") && name.contains("-of-") || name.starts_with("pytorch_model-");
+    let is_numbered = (name.starts_with("model-") || name.starts_with("ft-model-")) && name.contains("-of-");
+    let shard = is_numbered || name.starts_with("pytorch_model-");
     shard || WEIGHTS.contains(&name) || ADAPTER_WEIGHTS.contains(&name)
 }
 
 pub(super) fn has_config(dir: &Path) -> bool {
-    dir.join("config.json").exists() || dir.join(ADAPTER_CONFIG).exists()
+    dir.join(CONFIG).exists() || dir.join(ADAPTER_CONFIG).exists()
 }
 
 pub(super) fn is_model_file(name: &str) -> bool {
-    const NAMES: [&str; 5] = ["config.json", "generation_config.json", ADAPTER_CONFIG, STATE, ARGUMENTS];
+    const NAMES: [&str; 5] = [CONFIG, "generation_config.json", ADAPTER_CONFIG, STATE, ARGUMENTS];
     is_weights(name) || is_tokenizer_file(name) || NAMES.contains(&name) || name.ends_with(".safetensors")
 }
 
@@ -43,14 +45,47 @@ pub fn is_tokenizer_file(name: &str) -> bool {
         || ["tokenizer.", "tokenizer_config", "chat_template"].iter().any(|start| name.starts_with(start))
 }
 
-pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
-    let present = |names: &[&str]| names.iter().map(|name| dir.join(name)).find(|path| path.exists());
-    let (format, config, listed) = match (present(&WEIGHTS), present(&ADAPTER_WEIGHTS)) {
-        (_, Some(adapter)) if dir.join(ADAPTER_CONFIG).exists() => (Format::Peft, ADAPTER_CONFIG, adapter),
-        (Some(model), _) => (Format::Transformers, "config.json", model),
-        (None, Some(_)) => refuse!(Incomplete, "{} has no {ADAPTER_CONFIG} yet", dir.display()),
-        (None, None) => return Err(no_weights(dir)),
+pub(super) fn is_adapter_file(name: &str) -> bool {
+    name == ADAPTER_CONFIG || ADAPTER_WEIGHTS.contains(&name)
+}
+
+/// Whether the model in a folder with these files is its adapter, and not any whole weights beside that.
+pub(super) fn is_adapter(dir: &Path, names: &[String]) -> bool {
+    let has = |wanted: &[&str]| names.iter().any(|name| wanted.contains(&name.as_str()));
+    let has_whole_weights = names.iter().any(|name| is_weights(name) && !is_adapter_file(name));
+    has(&ADAPTER_WEIGHTS) && (!has_whole_weights || has(&[ADAPTER_CONFIG]) && !is_torchtunes(dir))
+}
+
+/// torchtune saves the merged weights beside the adapter. Anyone else's whole weights may be the base.
+fn is_torchtunes(dir: &Path) -> bool {
+    // PEFT writes every key, and torchtune only a few.
+    let config = files::read_json::<serde_json::Value>(&dir.join(ADAPTER_CONFIG));
+    ["adapter_model.pt", "original_repo_id.json"].iter().any(|name| dir.join(name).exists())
+        || files::name(dir).starts_with("epoch_")
+        || config.is_ok_and(|config| config["inference_mode"].is_null())
+}
+
+/// Whether the weights among these files are without values, as the Trainer saves them when ZeRO-3 does not gather.
+pub(super) fn is_placeholder(entries: &[PathBuf]) -> bool {
+    let is_empty = |path: &PathBuf| safetensors_header(path).is_ok_and(|(listed, _)| listed.data_len() == 0);
+    entries.iter().filter(|path| is_weights(&files::name(path))).all(is_empty)
+}
+
+pub(super) fn inspect(dir: &Path, format: Format) -> Result<Checkpoint> {
+    let (names, config) =
+        if format == Format::Peft { (&ADAPTER_WEIGHTS[..], ADAPTER_CONFIG) } else { (&WEIGHTS[..], CONFIG) };
+    let Some(listed) = names.iter().map(|name| dir.join(name)).find(|path| path.exists()) else {
+        refuse!(
+            Incomplete,
+            "{} has shards of weights and no index of them",
+            dir.display(),
+            advice = "wait for the save to end, or copy it again"
+        );
     };
+    // PEFT and torchtune write it after the weights.
+    if !dir.join(config).exists() && (format == Format::Peft || dir.join("adapter_model.pt").exists()) {
+        refuse!(Incomplete, "{} has no {config} yet", dir.display());
+    }
     let weights = if files::name(&listed).ends_with(".json") { shards(&listed)? } else { vec![listed] };
     for path in &weights {
         if !path.exists() {
@@ -62,29 +97,7 @@ pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
         }
     }
 
-    let mut found = Checkpoint::new(dir, format, weights);
-    found.facts.adapter = format == Format::Peft;
-    found.config = files::read_json_if_present(&dir.join(config))?;
-    trainer::describe(dir, &mut found)?;
-    Ok(found)
-}
-
-fn no_weights(dir: &Path) -> anyhow::Error {
-    let inside = files::children(dir).into_iter().flat_map(|path| [files::children(&path), vec![path]].concat());
-    if inside.into_iter().any(|path| files::name(&path).ends_with("_model_states.pt")) {
-        return fault!(
-            Unsupported,
-            "{} holds unconsolidated DeepSpeed shards",
-            dir.display(),
-            advice = "set stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py on it"
-        );
-    }
-    fault!(
-        Incomplete,
-        "{} holds no model weights",
-        dir.display(),
-        advice = "give a checkpoint or the folder that the trainer saves to"
-    )
+    Ok(Checkpoint { config: files::read_json_if_present(&dir.join(config))?, ..Checkpoint::new(dir, format, weights) })
 }
 
 fn shards(index: &Path) -> Result<Vec<PathBuf>> {

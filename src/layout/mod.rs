@@ -1,6 +1,10 @@
 //! What each trainer writes: which files make a checkpoint, its step, and whether it is complete.
 
+mod borrowed;
 mod dcp;
+mod deepspeed;
+mod folder;
+mod fsdp;
 mod hf;
 mod lightning;
 mod listing;
@@ -8,24 +12,26 @@ mod log;
 mod nanochat;
 mod nanogpt;
 mod rows;
+mod search;
 mod stamp;
 mod trainer;
 mod trainer_state;
+mod unread;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+pub use deepspeed::is_deepspeed_model_file;
 pub use hf::{is_tokenizer_file, safetensors_header};
 pub use listing::{Candidate, candidates, latest, numbered_candidate, runs_in, series};
 pub use log::read_log;
 pub use rows::{RowSettings, Truncation};
 pub use stamp::Stamped;
 
-use crate::fault::refuse;
 use crate::files;
-use crate::pickle::Archive;
+use crate::pickle::{self, Archive};
 use crate::record::{Facts, Logged, Start};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +42,8 @@ pub enum Format {
     Nanochat,
     Lightning,
     Dcp,
+    Fsdp,
+    DeepSpeed,
     StateDict,
 }
 
@@ -48,6 +56,8 @@ impl Format {
             Self::Nanochat => "nanochat",
             Self::Lightning => "Lightning",
             Self::Dcp => "torch.distributed.checkpoint",
+            Self::Fsdp => "FSDP",
+            Self::DeepSpeed => "DeepSpeed",
             Self::StateDict => "state dict",
         }
     }
@@ -57,12 +67,16 @@ impl Format {
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub path: PathBuf,
+    /// Where the model's own files are: `path`, a folder within it, or the folder that holds it.
+    pub folder: PathBuf,
     pub format: Format,
     /// Absent when neither the files nor their names record one.
     pub step: Option<u64>,
     pub weights: Vec<PathBuf>,
     /// The trainer's description of the model or adapter; null if it saved none.
     pub config: Value,
+    /// The file that `config` is from, for an adapter whose format has no place for it.
+    pub adapter_config: Option<PathBuf>,
     /// Where the trainer's tokenizer may be, best first.
     pub tokenizer_places: Vec<PathBuf>,
     /// The sequence length used in training, where recorded.
@@ -82,10 +96,12 @@ impl Checkpoint {
         let folder = if path.is_dir() { path } else { files::parent(path) };
         Self {
             path: path.to_owned(),
+            folder: folder.to_owned(),
             format,
             step: step_in_name(path),
             weights,
             config: Value::Null,
+            adapter_config: None,
             tokenizer_places: folder.ancestors().take(2).map(Path::to_owned).collect(),
             training_length: None,
             rows: RowSettings::default(),
@@ -100,23 +116,25 @@ impl Checkpoint {
     /// Recognises the trainer. Fails with `Cause::Incomplete` while the weights are still being written.
     pub fn inspect(path: &Path) -> Result<Self> {
         if path.metadata().with_context(|| format!("cannot read {}", path.display()))?.is_dir() {
-            return if dcp::is_in(path) { dcp::inspect(path) } else { hf::inspect(path) };
+            return folder::inspect(path);
         }
+        let (name, folder) = (files::name(path), files::parent(path));
+        if hf::is_weights(&name) && hf::has_config(folder) || fsdp::is_weights(&name) || is_deepspeed_model_file(&name)
+        {
+            return folder::inspect(folder);
+        }
+        // Those are whole state dicts, which a user's own scorer may know.
+        match unread::Unread::known_among(&[path.to_owned()]).filter(|_| !name.ends_with(".pth")) {
+            Some(unread) => Err(unread.refusal(folder)),
+            None => Self::inspect_file(path),
+        }
+    }
+
+    fn inspect_file(path: &Path) -> Result<Self> {
         let name = files::name(path);
-        if hf::is_weights(&name) && hf::has_config(files::parent(path)) {
-            return hf::inspect(files::parent(path));
-        }
         if name.ends_with(".safetensors") {
             safetensors_header(path)?;
             return Ok(Self::new(path, Format::StateDict, vec![path.to_owned()]));
-        }
-        if name.ends_with(".gguf") {
-            refuse!(
-                Unsupported,
-                "{} is a GGUF export",
-                path.display(),
-                advice = "give the checkpoint that it was made from"
-            );
         }
         let archive = Archive::open(path)?;
         let root = archive.pickle.root();
@@ -146,8 +164,21 @@ impl Checkpoint {
     }
 
     /// The files that the trainer's own library needs to load this model: no optimizer, where that is separate.
-    pub fn model_files(&self) -> Vec<PathBuf> {
-        stamp::watched_files(&self.path)
+    /// Each comes with its place in a copy, in which the model's folder is the top one.
+    pub fn model_files(&self) -> Vec<(PathBuf, PathBuf)> {
+        let mut placed: Vec<(PathBuf, PathBuf)> = Vec::new();
+        for file in stamp::watched_files(&self.path).into_iter().chain(self.adapter_config.clone()) {
+            let place = file.strip_prefix(&self.folder).unwrap_or(Path::new(file.file_name().unwrap_or_default()));
+            if placed.iter().all(|(taken, _)| taken != place) {
+                placed.push((place.to_owned(), file));
+            }
+        }
+        placed
+    }
+
+    /// What another program is to load: the model's own folder, or its file.
+    pub fn model_path(&self) -> &Path {
+        if self.folder.starts_with(&self.path) { &self.folder } else { &self.path }
     }
 
     /// Whether this one of its files holds tensors.
@@ -155,6 +186,11 @@ impl Checkpoint {
         self.weights.iter().any(|weights| weights == file)
             || file.extension().is_some_and(|end| end == "distcp" || end == "safetensors")
     }
+}
+
+/// Whether these tensors, by name, include a LoRA adapter's.
+fn is_lora(tensors: pickle::Value) -> bool {
+    tensors.entries().any(|(name, _)| name.str().is_some_and(|name| name.contains(".lora_A.")))
 }
 
 /// The room that a numbered checkpoint takes, optimizer included.

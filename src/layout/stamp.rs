@@ -1,10 +1,12 @@
 //! A cheap sign that says when files need another look.
 
+use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{dcp, hf, nanochat};
+use super::search::{self, Found, Kind, Model};
+use super::{dcp, deepspeed, fsdp, hf, nanochat};
 use crate::files;
 use crate::record::Stamp;
 
@@ -42,13 +44,50 @@ impl Stamped {
 
 /// The files of a checkpoint that bear on its numbers. Logs and optimizer files may change freely.
 pub(super) fn watched_files(path: &Path) -> Vec<PathBuf> {
+    survey(path).watched
+}
+
+pub(super) struct Survey {
+    pub watched: Vec<PathBuf>,
+    /// Whether its weights are of a kind that cannot be read.
+    pub is_unread: bool,
+}
+
+pub(super) fn survey(path: &Path) -> Survey {
     if !path.is_dir() {
-        return [path.to_owned()].into_iter().chain(nanochat::meta_path(path).filter(|meta| meta.exists())).collect();
+        let meta = nanochat::meta_path(path).filter(|meta| meta.exists());
+        return Survey { watched: [path.to_owned()].into_iter().chain(meta).collect(), is_unread: false };
     }
-    let mut paths = files::children(path);
-    paths.retain(|path| {
+    let entries = files::children(path);
+    let found = search::find(path, &entries);
+    let mut paths = match &found {
+        Found::Model(Model { folder, kind }) => {
+            let inner = if folder == path { Vec::new() } else { model_files_among(files::children(folder)) };
+            let weights = match kind {
+                Kind::Adapter | Kind::Transformers | Kind::Dcp => Vec::new(),
+                Kind::Fsdp(weights) => fsdp::model_files(weights),
+                Kind::DeepSpeed(tag) => deepspeed::model_files(folder, tag),
+                Kind::File(file) => watched_files(file),
+            };
+            [inner, weights].concat()
+        }
+        Found::Unread(unread) => unread.files.clone(),
+        Found::Nothing => Vec::new(),
+    };
+    paths.extend(model_files_among(entries));
+    // It has been merged in, and transformers would apply it again if it were in a copy.
+    if matches!(found, Found::Model(Model { kind: Kind::Transformers, .. })) {
+        paths.retain(|file| !hf::is_adapter_file(&files::name(file)));
+    }
+    let mut known = HashSet::new();
+    paths.retain(|file| known.insert(file.clone()));
+    Survey { watched: paths, is_unread: matches!(found, Found::Unread(_)) }
+}
+
+fn model_files_among(mut entries: Vec<PathBuf>) -> Vec<PathBuf> {
+    entries.retain(|path| {
         let name = files::name(path);
         hf::is_model_file(&name) || dcp::is_model_file(&name)
     });
-    paths
+    entries
 }

@@ -53,6 +53,8 @@ pub(super) struct Chunk {
     pub shape: Vec<usize>,
     /// In elements.
     pub strides: Vec<usize>,
+    /// The type on disk, if it is not the tensor's. The tensor's is then f32.
+    pub widened_from: Option<Dtype>,
 }
 
 impl Chunk {
@@ -63,12 +65,13 @@ impl Chunk {
             origin: vec![0; shape.len()],
             shape: shape.to_vec(),
             strides: row_major(shape),
+            widened_from: None,
         }
     }
 
     /// The part within `rows` of the first axis, placed relative to their start.
     fn narrow(&self, rows: &Range<usize>, width: usize) -> Option<Self> {
-        let top = self.origin[0];
+        let (top, width) = (self.origin[0], self.widened_from.as_ref().map_or(width, Dtype::width));
         let shared = rows.start.max(top)..rows.end.min(top + self.shape[0]);
         (!shared.is_empty()).then(|| {
             let mut part = self.clone();
@@ -108,6 +111,27 @@ impl Stored {
         Self { dtype, shape: shape.to_vec(), chunks: Vec::new() }
     }
 
+    /// Records that these of its values, counted row-major, lie end to end in a file. They make a few boxes: part of a
+    /// row, whole rows, and part of a row, on each axis.
+    pub(super) fn add_values(&mut self, values: Range<usize>, file: &Path, byte_offset: u64) {
+        let strides = row_major(&self.shape);
+        let mut at = values.start;
+        while at < values.end {
+            let origin: Vec<_> = strides.iter().zip(&self.shape).map(|(stride, size)| at / stride % size).collect();
+            let mut shape = self.shape.clone();
+            for (axis, &stride) in strides.iter().enumerate() {
+                let whole = if at.is_multiple_of(stride) { (values.end - at) / stride } else { 0 };
+                shape[axis] = whole.clamp(1, self.shape[axis] - origin[axis]);
+                if whole > 0 {
+                    break;
+                }
+            }
+            let offset = byte_offset + ((at - values.start) * self.dtype.width()) as u64;
+            at += shape.iter().product::<usize>();
+            self.chunks.push(Chunk { origin, ..Chunk::contiguous(file, offset, &shape) });
+        }
+    }
+
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
@@ -145,8 +169,14 @@ impl Stored {
         for chunk in self.chunks.iter().filter(|chunk| !chunk.shape.contains(&0)) {
             let corner: usize = chunk.origin.iter().zip(&strides).map(|(at, stride)| at * stride).sum();
             let target = &mut values[corner * width..];
-            let length = Chunk::extent(&chunk.shape, &chunk.strides).unwrap_or_default() * width;
-            if chunk.strides == strides && chunk.strides == row_major(&chunk.shape) {
+            let extent = Chunk::extent(&chunk.shape, &chunk.strides).unwrap_or_default();
+            let length = extent * width;
+            if let Some(dtype) = &chunk.widened_from {
+                let mut source = vec![0; extent * dtype.width()];
+                read_at(&chunk.file, chunk.byte_offset, &mut source)?;
+                let widened = dtype.widen(&source);
+                copy_box(&chunk.shape, width, (bytemuck::cast_slice(&widened), &chunk.strides), (target, &strides));
+            } else if chunk.strides == strides && chunk.strides == row_major(&chunk.shape) {
                 read_at(&chunk.file, chunk.byte_offset, &mut target[..length])?;
             } else {
                 let mut source = vec![0; length];
@@ -173,6 +203,29 @@ impl Stored {
             }
         }
         entry
+    }
+
+    /// With row `places[i]` replaced by row `i` of `rows`. Both are of floats, and their rows are alike.
+    pub fn with_rows(mut self, places: &[usize], mut rows: Self) -> Self {
+        if self.dtype != rows.dtype {
+            self.widen();
+            rows.widen();
+        }
+        // Chunks are read in order, so these are written over the others.
+        for (index, &place) in places.iter().enumerate() {
+            for mut chunk in rows.narrow(index..index + 1).chunks {
+                chunk.origin[0] = place;
+                self.chunks.push(chunk);
+            }
+        }
+        self
+    }
+
+    fn widen(&mut self) {
+        let saved = std::mem::replace(&mut self.dtype, Dtype::F32);
+        if saved != Dtype::F32 {
+            self.chunks.iter_mut().for_each(|chunk| chunk.widened_from = Some(saved.clone()));
+        }
     }
 
     /// Whether both hold the same values.
@@ -214,6 +267,27 @@ fn copy_box(shape: &[usize], width: usize, source: (&[u8], &[usize]), target: (&
             for index in 0..*size {
                 let from = (&source.0[index * source.1[0] * width..], &source.1[1..]);
                 copy_box(inner, width, from, (&mut target.0[index * target.1[0] * width..], &target.1[1..]));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_that_are_cut_anywhere_are_read_back_in_order() {
+        let (file, bytes) = (tempfile::NamedTempFile::new().unwrap(), Vec::from_iter(0..24));
+        std::fs::write(&file, &bytes).unwrap();
+        for shape in [&[24][..], &[4, 6], &[2, 3, 4], &[3, 1, 8]] {
+            for length in 1..=24 {
+                let mut stored = Stored::imagined(Dtype::Other("U8".into(), 1), shape);
+                for start in (0..24).step_by(length) {
+                    stored.add_values(start..24.min(start + length), file.path(), start as u64);
+                }
+                assert_eq!(stored.read().unwrap(), bytes, "{shape:?} in shares of {length}");
+                assert_eq!(stored.read_rows(1..2).unwrap(), bytes[24 / shape[0]..48 / shape[0]]);
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::pickle::{Archive, Value};
 const STATE_KEYS: [&str; 5] = ["state_dict", "model", "model_state_dict", "model_state", "module"];
 
 /// No weight has more; it also bounds the recursion of a strided read.
-const MAX_DIMENSIONS: usize = 8;
+pub(super) const MAX_DIMENSIONS: usize = 8;
 
 pub(super) fn list(path: &Path) -> Result<Vec<(String, Stored)>> {
     let archive = Archive::open(path)?;

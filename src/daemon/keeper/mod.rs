@@ -171,12 +171,11 @@ fn clear_debris(folder: &Path) -> Result<()> {
 /// The files that the trainer's own library needs, each with its name in the copy and whether it holds weights.
 fn files_to_copy(checkpoint: &Checkpoint, original: &CopySource) -> Vec<(PathBuf, PathBuf, bool)> {
     let own = checkpoint.model_files().into_iter();
-    let mut all: Vec<_> = own
-        .map(|path| (PathBuf::from(path.file_name().unwrap_or_default()), checkpoint.is_weights(&path), path))
-        .collect();
-    let config = original.settings.model_config.as_ref().filter(|_| checkpoint.config.is_null());
-    let config = config.map(|path| ("config.json".into(), files::config_at(path)));
-    for (name, path) in tokenizer_files(checkpoint, original.settings.tokenizer.as_deref()).into_iter().chain(config) {
+    let mut all: Vec<_> = own.map(|(name, path)| (name, checkpoint.is_weights(&path), path)).collect();
+    let settings = &original.settings;
+    let config = checkpoint.borrowed_config(settings.model_config.as_deref(), settings.base.as_deref());
+    let tokenizer = tokenizer_files(checkpoint, settings.tokenizer.as_deref().or(config.as_deref().map(files::parent)));
+    for (name, path) in tokenizer.into_iter().chain(config.map(|path| ("config.json".into(), path))) {
         if all.iter().all(|(known, ..)| *known != name) {
             all.push((name, false, path));
         }
