@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use super::Source;
-use super::lora::Lora;
+use super::lora::{Lora, TokenRows};
 use super::spec::{Adapter, Dense, DenseId, Input, Layer, Norm, Output, Part, Spec, TableId, VectorId};
 use crate::fault::{fault, refuse};
 use crate::weights::{Dtype, Stored, Tensors};
@@ -27,6 +27,8 @@ pub struct Claims {
     imagined: Option<Dtype>,
     /// The name of the token embedding.
     embedding: String,
+    /// Those of its rows that an adapter has replaced.
+    token_rows: Option<TokenRows>,
     tables: Vec<Stored>,
     part: Part,
     /// Whether weights are `[inputs, outputs]`, as in GPT-2's `Conv1D`.
@@ -58,7 +60,17 @@ impl Claims {
             }
         }
         let (used, tables, part) = Default::default();
-        Ok(Self { tensors: relative, used, lora, imagined, embedding, tables, part, transposed: false })
+        Ok(Self {
+            tensors: relative,
+            used,
+            lora,
+            imagined,
+            embedding,
+            token_rows: None,
+            tables,
+            part,
+            transposed: false,
+        })
     }
 
     pub fn shape_of(&self, name: &str) -> Option<&[usize]> {
@@ -79,9 +91,17 @@ impl Claims {
     pub fn embedding(&mut self, rows: usize, hidden: usize) -> Result<usize> {
         let name = self.embedding.clone();
         let rows = self.lora.as_ref().and_then(|lora| lora.rows_of(&name)).unwrap_or(rows);
-        let stored = self.take(&name, &[rows, hidden])?;
+        let mut stored = self.take(&name, &[rows, hidden])?;
+        self.token_rows = self.token_rows_of(name.trim_end_matches(".weight"), [rows, hidden])?;
+        if let Some(replaced) = self.token_rows.clone() {
+            stored = replaced.over(stored);
+        }
         self.tables.push(stored);
         Ok(rows)
+    }
+
+    fn token_rows_of(&mut self, module: &str, shape: [usize; 2]) -> Result<Option<TokenRows>> {
+        self.lora.as_mut().map_or(Ok(None), |lora| lora.token_rows(module, shape))
     }
 
     pub fn table(&mut self, module: &str, rows: usize, width: usize) -> Result<TableId> {
@@ -145,7 +165,11 @@ impl Claims {
             self.tensors.insert(name, embedding);
         }
         self.transposed = false;
-        let head = self.read_dense(HEAD, hidden, rows, false)?;
+        let mut head = self.read_dense(HEAD, hidden, rows, false)?;
+        if let Some(replaced) = self.token_rows_of(HEAD, [rows, hidden])?.or(self.token_rows.take().filter(|_| shared))
+        {
+            head.weight = replaced.over(head.weight);
+        }
 
         let unused = self.tensors.keys().find(|name| !self.used.contains(*name));
         if let Some(name) = unused.map(String::as_str).or_else(|| self.lora.as_ref()?.unused()) {

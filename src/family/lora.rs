@@ -16,7 +16,7 @@ use crate::weights::{Stored, Tensors};
 const WRAPPERS: [&str; 5] = ["base_model", "model", "transformer", "gpt_neox", "language_model"];
 
 /// Settings that change the maths in ways that are not implemented.
-const VARIANTS: [&str; 12] = [
+const VARIANTS: [&str; 11] = [
     "use_dora",
     "use_qalora",
     "use_bdlora",
@@ -27,7 +27,6 @@ const VARIANTS: [&str; 12] = [
     "layer_replication",
     "monteclora_config",
     "target_parameters",
-    "trainable_token_indices",
     "megatron_config",
 ];
 
@@ -38,6 +37,18 @@ pub struct Lora {
     config: Config,
     /// What is not yet claimed, by its name within the decoder, with the name that PEFT gave it.
     tensors: BTreeMap<String, (String, Stored)>,
+}
+
+#[derive(Clone)]
+pub(super) struct TokenRows {
+    tokens: Vec<usize>,
+    values: Stored,
+}
+
+impl TokenRows {
+    pub fn over(self, table: Stored) -> Stored {
+        table.with_rows(&self.tokens, self.values)
+    }
 }
 
 impl Lora {
@@ -70,18 +81,44 @@ impl Lora {
                 advice = "gather the weights before saving"
             );
         }
-        let text_parts = tensors.into_iter().filter(|(name, _)| !name.contains("vision_tower."));
-        let tensors = text_parts.map(|(name, stored)| {
-            let path = name.split('.').skip_while(|part| WRAPPERS.contains(part)).filter(|part| *part != "base_layer");
-            let short =
-                path.map(|part| if part == "embed_out" { "lm_head" } else { part }).collect::<Vec<_>>().join(".");
-            (short, (name, stored))
-        });
-        Ok(Self { config: Config(config), tensors: tensors.collect() })
+        let mut named = BTreeMap::new();
+        for (name, stored) in tensors {
+            // Beside a module of `modules_to_save`, PEFT may also save the one that it replaced, and a second copy.
+            if name.contains("vision_tower.") || name.contains(".original_module.") {
+                continue;
+            }
+            let short = name_in_decoder(&name);
+            if !name.contains(".modules_to_save.") || !named.contains_key(&short) {
+                named.insert(short, (name, stored));
+            }
+        }
+        Ok(Self { config: Config(config), tensors: named })
     }
 
     pub(super) fn replacement(&mut self, name: &str) -> Option<Stored> {
         self.tensors.remove(name).map(|(_, stored)| stored)
+    }
+
+    /// The rows of the embedding or the head that `trainable_token_indices` has replaced, if any.
+    pub(super) fn token_rows(&mut self, module: &str, [rows, width]: [usize; 2]) -> Result<Option<TokenRows>> {
+        let Some((name, values)) = self.tensors.remove(&format!("{module}.trainable_tokens_delta")) else {
+            return Ok(None);
+        };
+        // It is a list, or a list for each module. A tied head need not have one of its own.
+        let listed = &self.config.0["trainable_token_indices"];
+        let by_module = listed.as_object().and_then(|lists| {
+            let own = lists.iter().find(|(key, _)| name_in_decoder(key) == module);
+            own.or(lists.iter().next().filter(|_| lists.len() == 1)).map(|(_, list)| list)
+        });
+        let tokens = serde_json::from_value::<Vec<usize>>(by_module.unwrap_or(listed).clone()).ok();
+        let Some(tokens) = tokens.filter(|tokens| tokens.iter().all(|&token| token < rows)) else {
+            refuse!(
+                Unsupported,
+                "adapter key trainable_token_indices does not give rows of {module}, which has {rows}",
+                advice = "if tokens were added, save the adapter with save_embedding_layers=True"
+            );
+        };
+        Ok(Some(TokenRows { values: checked(&name, values, &[tokens.len(), width])?, tokens }))
     }
 
     pub(super) fn rows_of(&self, name: &str) -> Option<usize> {
@@ -96,7 +133,8 @@ impl Lora {
         let Some((name, down)) = self.tensors.remove(&format!("{module}.lora_A.weight")) else { return Ok(None) };
         let up_name = format!("{module}.lora_B.weight");
         let up = self.replacement(&up_name).ok_or_else(|| fault!(Unsupported, "tensor {up_name} is missing"))?;
-        let path = name.trim_start_matches("base_model.model.").trim_end_matches(".lora_A.weight");
+        let path = name.split_once("base_model.model.").map_or(&*name, |(_, path)| path);
+        let path = path.split_once(".lora_A.").map_or(path, |(path, _)| path);
         let rank = self.setting("r", "rank_pattern", path)?.max(1.0);
         let divisor = if self.config.flag("use_rslora")? { rank.sqrt() } else { rank };
         Ok(Some(Adapter {
@@ -119,4 +157,11 @@ impl Lora {
         }
         self.config.get(key)
     }
+}
+
+/// A state dict that PEFT did not save itself still has the adapter's name in it.
+fn name_in_decoder(name: &str) -> String {
+    let path = name.split('.').skip_while(|part| WRAPPERS.contains(part));
+    let path = path.filter(|part| !["base_layer", "modules_to_save", "token_adapter", "default"].contains(part));
+    path.map(|part| if part == "embed_out" { "lm_head" } else { part }).collect::<Vec<_>>().join(".")
 }
