@@ -57,9 +57,15 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     {
         refuse!(Other, "{name} was left unfinished: {stuck}");
     }
-    let mut errors = runs.iter().flat_map(|run| {
-        run.checkpoints.iter().filter_map(|checkpoint| checkpoint.error.as_ref()).chain(&run.summary.error)
-    });
+    if let Some(failure) = ending.failure {
+        return Err(failure);
+    }
+    if let Some((name, error)) =
+        runs.iter().find_map(|run| Some((&run.summary.name, run.summary.error.as_ref()?))).filter(|_| args.once)
+    {
+        refuse!(Other, "{name} failed: {error}");
+    }
+    let mut errors = runs.iter().flat_map(|run| &run.checkpoints).filter_map(|checkpoint| checkpoint.error.as_ref());
     match errors.next().filter(|_| args.once).map(|first| (first, errors.count())) {
         Some((first, 0)) => refuse!(Other, "a checkpoint failed: {first}"),
         Some((first, more)) => refuse!(Other, "{} checkpoints failed", more + 1, advice = "the first: {first}"),

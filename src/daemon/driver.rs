@@ -123,7 +123,7 @@ impl Driver {
     }
 
     /// Works until told to stop or, with `--once`, until nothing is left to do.
-    pub fn run(mut self, messages: &Receiver<Message>) -> Result<()> {
+    pub fn run(&mut self, messages: &Receiver<Message>) -> Result<()> {
         let mut is_folder_list_stale = true;
         let mut busy_at = Instant::now();
         loop {
@@ -252,14 +252,16 @@ impl Driver {
         self.take(Input::Workers(workers(&self.entries.config)));
     }
 
+    /// Fails if an entry of the config stands for no folder.
+    pub fn require_folders(&self) -> Result<()> {
+        let Some(entry) = self.finder.first_unmatched() else { return Ok(()) };
+        let dir = self.entries.config.runs[entry].dir.display();
+        refuse!(Unreadable, "there is no folder {dir}", advice = "check the path")
+    }
+
     fn watch_folders(&mut self) -> Result<()> {
-        if let Some(entry) = self.finder.first_unmatched().filter(|_| self.mode == Mode::Once) {
-            refuse!(
-                Unreadable,
-                "there is no folder {}",
-                self.entries.config.runs[entry].dir.display(),
-                advice = "check the path"
-            );
+        if self.mode == Mode::Once && self.finder.folders().is_empty() {
+            self.require_folders()?;
         }
         let (folders, mut before) = (self.finder.folders(), std::mem::take(&mut self.lookouts));
         for folder in folders.keys() {
@@ -372,7 +374,7 @@ impl Driver {
     }
 
     /// The hook's own command may be what is stopping the daemon, so its webhook is tried until the last moment.
-    fn stop(mut self, messages: &Receiver<Message>) -> Result<()> {
+    fn stop(&mut self, messages: &Receiver<Message>) -> Result<()> {
         self.workers.values().for_each(Worker::interrupt);
         let deadline = Instant::now() + LAST_CHANCE;
         loop {

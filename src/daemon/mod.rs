@@ -58,6 +58,8 @@ const LONGEST_TURN: Duration = Duration::from_secs(10);
 pub struct Ending {
     pub state: Option<PathBuf>,
     pub runs: Vec<RunId>,
+    /// What went wrong with an entry of the config that has no run to say it on.
+    pub failure: Option<anyhow::Error>,
 }
 
 /// Evaluates what is complete now.
@@ -65,8 +67,9 @@ pub fn once(config: WatchConfig, show_progress: ShowProgress) -> Result<Ending> 
     let (bell, messages) = mpsc::channel();
     let entries = Entries::new(config, Mode::Once, &bell)?;
     let (state, board) = (entries.config.state.clone(), Board::default());
-    Driver::new(Store::own(&state)?, entries, Mode::Once, board.clone(), bell, show_progress)?.run(&messages)?;
-    Ok(Ending { state: Some(state), runs: watched(&board) })
+    let mut driver = Driver::new(Store::own(&state)?, entries, Mode::Once, board.clone(), bell, show_progress)?;
+    driver.run(&messages)?;
+    Ok(Ending { state: Some(state), runs: watched(&board), failure: driver.require_folders().err() })
 }
 
 /// Forgets these runs, when no daemon is there to do it.
@@ -108,14 +111,19 @@ fn start(load: &Load, board: Board, show_progress: ShowProgress) -> Result<Start
     let config = entries.config.clone();
     let (store, listener) = (Store::own(&config.state)?, serve::bind(&config.listen)?);
     let path = store.path.clone();
-    let driver = Driver::new(store, entries, Mode::Watch, board, bell.clone(), show_progress)?;
+    let mut driver = Driver::new(store, entries, Mode::Watch, board, bell.clone(), show_progress)?;
     tracing::info!(
         "serving the page at http://{0}/ and metrics at http://{0}/metrics; results are in {1}",
         listener.local_addr()?,
         path.display()
     );
     let (health, (report_end, ended)) = (driver.health.clone(), tokio::sync::oneshot::channel());
-    std::thread::spawn(move || report_end.send(driver.run(&messages)));
+    std::thread::spawn(move || {
+        let outcome = driver.run(&messages);
+        // Its workers and its database are closed before the process may end.
+        drop(driver);
+        report_end.send(outcome)
+    });
     let deadline = Instant::now() + READY_WAIT;
     while !health.lock().expect("no holder panics").is_ready && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(2));
@@ -168,7 +176,7 @@ async fn serve_and_supervise(load: Load, show_progress: ShowProgress) -> Result<
     if bell.send(Message::Stop).is_ok() {
         let _ = tokio::time::timeout(STOP_WAIT, ended).await;
     }
-    Ok(Ending { state: Some(config.state), runs: watched(&board) })
+    Ok(Ending { state: Some(config.state), runs: watched(&board), failure: None })
 }
 
 fn reload(load: &Load, bell: &mpsc::Sender<Message>, at_start: &WatchConfig) {

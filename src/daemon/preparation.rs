@@ -23,14 +23,11 @@ const RETRY: Duration = Duration::from_secs(60);
 
 /// Finds now the mistakes that would otherwise show only at the first checkpoint, with the user gone.
 pub fn prepare(entry: &RunConfig, state: &Path) -> Result<Prepared> {
-    if entry.dir.is_file() {
-        refuse!(
-            Usage,
-            "{} is a file",
-            entry.dir.display(),
-            advice = "watch the folder that holds it, or give it to `stepwatch eval`"
-        );
-    }
+    check_own_folders(entry, state)?;
+    read_inputs(entry)
+}
+
+fn check_own_folders(entry: &RunConfig, state: &Path) -> Result<()> {
     refuse_own_folder_inside(state, state, &entry.dir)?;
     if let Some(keep_dir) = entry.keep_dir.clone() {
         let resolved = keep_dir.clone();
@@ -39,6 +36,18 @@ pub fn prepare(entry: &RunConfig, state: &Path) -> Result<Prepared> {
             state,
             &entry.dir,
         )?;
+    }
+    Ok(())
+}
+
+fn read_inputs(entry: &RunConfig) -> Result<Prepared> {
+    if entry.dir.is_file() {
+        refuse!(
+            Usage,
+            "{} is a file",
+            entry.dir.display(),
+            advice = "watch the folder that holds it, or give it to `stepwatch eval`"
+        );
     }
     let (settings, sets) = (&entry.settings, SetRecipes::new(&entry.settings));
     for split in sets.splits(&Default::default()) {
@@ -95,15 +104,24 @@ pub struct Entries {
     bell: Sender<Message>,
 }
 
+enum Outcome {
+    Ready(Box<Prepared>),
+    /// It concerns this entry's runs alone.
+    BadInput(anyhow::Error),
+    /// Going on would write in a run folder.
+    Unsafe(anyhow::Error),
+}
+
 struct Entry {
     orders: Arc<Orders>,
-    errand: Option<Errand<Result<Prepared>>>,
+    errand: Option<Errand<Outcome>>,
     retry_at: Option<Instant>,
     /// Whether `orders` are those from before a reload, which stand until the new ones are ready.
     is_standing_in: bool,
 }
 
 impl Entries {
+    /// An entry with bad input fails alone, unless that leaves nothing to do.
     pub fn new(config: WatchConfig, mode: Mode, bell: &Sender<Message>) -> Result<Self> {
         let mut entries = Self { config, each: Vec::new(), mode, bell: bell.clone() };
         for index in 0..entries.config.runs.len() {
@@ -111,20 +129,32 @@ impl Entries {
             entries.each.push(Entry { orders, errand: Some(errand), retry_at: None, is_standing_in: false });
         }
         let deadline = Instant::now() + FIRST_WAIT;
+        let mut failures = Vec::new();
         for index in 0..entries.each.len() {
-            if let Some(prepared) = entries.each[index].errand.as_ref().and_then(|errand| errand.wait(deadline)) {
-                entries.settle(index, Preparation::Done(prepared?.into()));
+            match entries.each[index].errand.as_ref().and_then(|errand| errand.wait(deadline)) {
+                Some(Outcome::Ready(prepared)) => entries.settle(index, Preparation::Done(prepared)),
+                Some(Outcome::BadInput(error)) => {
+                    entries.fail(index, &error);
+                    failures.push(error);
+                }
+                Some(Outcome::Unsafe(error)) => return Err(error),
+                None => {}
             }
         }
-        Ok(entries)
+        let have_all_failed = failures.len() == entries.each.len();
+        failures.into_iter().next().filter(|_| have_all_failed).map_or(Ok(entries), Err)
     }
 
-    /// After a reload, an entry that is not ready yet goes on as it was.
+    /// After a reload, an entry that is not ready yet, or has failed, goes on as it was.
     pub fn carry_on_from(&mut self, earlier: &Self) {
-        for entry in self.each.iter_mut().filter(|entry| entry.errand.is_some()) {
+        for entry in self.each.iter_mut().filter(|entry| entry.orders.prepared().is_none()) {
             let is_same =
                 |old: &&Entry| old.orders.config.dir == entry.orders.config.dir && old.orders.prepared().is_some();
             if let Some(old) = earlier.each.iter().find(is_same) {
+                if let Preparation::Failed(fault) = &entry.orders.preparation {
+                    report_standing_in(fault, entry);
+                    entry.retry_at = None;
+                }
                 entry.orders = old.orders.clone();
                 entry.is_standing_in = true;
             }
@@ -139,9 +169,9 @@ impl Entries {
         self.each.iter().any(|entry| entry.errand.is_some())
     }
 
-    /// Returns whether any orders have changed. Only `--once` ends on an entry's failure.
+    /// Returns whether any orders have changed. Only `--once` ends on a failure, if it is of the only entry or is unsafe.
     pub fn poll(&mut self) -> Result<bool> {
-        let mut changed = false;
+        let (mut changed, is_alone) = (false, self.each.len() == 1);
         for index in 0..self.each.len() {
             if self.each[index].retry_at.take_if(|due| *due <= Instant::now()).is_some() {
                 self.each[index].errand = Some(self.start(index));
@@ -149,19 +179,14 @@ impl Entries {
             let entry = &mut self.each[index];
             let Some(errand) = &mut entry.errand else { continue };
             match errand.poll() {
-                Some(Ok(prepared)) => self.settle(index, Preparation::Done(prepared.into())),
-                Some(Err(error)) if self.mode == Mode::Once => return Err(error),
-                Some(Err(error)) if entry.is_standing_in => {
-                    tracing::error!(
-                        "{error:#}; keeping the settings of {} as they were",
-                        entry.orders.config.dir.display()
-                    );
+                Some(Outcome::Ready(prepared)) => self.settle(index, Preparation::Done(prepared)),
+                Some(Outcome::Unsafe(error)) if self.mode == Mode::Once => return Err(error),
+                Some(Outcome::BadInput(error)) if self.mode == Mode::Once && is_alone => return Err(error),
+                Some(Outcome::BadInput(error) | Outcome::Unsafe(error)) if entry.is_standing_in => {
+                    report_standing_in(&Fault::of(&error), entry);
                     entry.errand = None;
                 }
-                Some(Err(error)) => {
-                    self.settle(index, Preparation::Failed(Fault::of(&error)));
-                    self.each[index].retry_at = Some(Instant::now() + RETRY);
-                }
+                Some(Outcome::BadInput(error) | Outcome::Unsafe(error)) => self.fail(index, &error),
                 None => {
                     let now = if errand.has_been_still_for(errand::PATIENCE) {
                         Preparation::Slow
@@ -180,16 +205,27 @@ impl Entries {
         Ok(changed)
     }
 
-    fn start(&self, index: usize) -> Errand<Result<Prepared>> {
+    fn start(&self, index: usize) -> Errand<Outcome> {
         let (entry, state, mode) = (self.config.runs[index].clone(), self.config.state.clone(), self.mode);
         Errand::start(&self.bell, move || {
-            let prepared = prepare(&entry, &state)?;
-            // A glob's folders are each looked at on their own, in case one is stuck.
-            if mode == Mode::Once && files::wildcards(&entry.dir)?.is_none() {
-                require_folder(&entry.dir)?;
+            if let Err(error) = check_own_folders(&entry, &state) {
+                return Outcome::Unsafe(error);
             }
-            Ok(prepared)
+            let read = || {
+                let prepared = read_inputs(&entry)?;
+                // A glob's folders are each looked at on their own, in case one is stuck.
+                if mode == Mode::Once && files::wildcards(&entry.dir)?.is_none() {
+                    require_folder(&entry.dir)?;
+                }
+                Ok(Box::new(prepared))
+            };
+            read().map_or_else(Outcome::BadInput, Outcome::Ready)
         })
+    }
+
+    fn fail(&mut self, index: usize, error: &anyhow::Error) {
+        self.settle(index, Preparation::Failed(Fault::of(error)));
+        self.each[index].retry_at = (self.mode == Mode::Watch).then(|| Instant::now() + RETRY);
     }
 
     fn settle(&mut self, index: usize, preparation: Preparation) {
@@ -201,4 +237,8 @@ impl Entries {
         let run_patterns: Vec<PathBuf> = self.config.runs.iter().map(|entry| entry.dir.clone()).collect();
         Arc::new(Orders { config: self.config.runs[index].clone(), preparation, run_patterns })
     }
+}
+
+fn report_standing_in(fault: &Fault, entry: &Entry) {
+    tracing::error!("{fault}; keeping the settings of {} as they were", entry.orders.config.dir.display());
 }
