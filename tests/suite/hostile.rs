@@ -113,8 +113,11 @@ fn absurd_sizes_and_nesting_are_refused_under_a_memory_cap() {
 fn mutated_files_never_panic() {
     let rounds = std::env::var("STEPWATCH_FUZZ_ROUNDS").map_or(150, |rounds| rounds.parse().unwrap());
     let scene = Scene::new();
-    for name in ["nanogpt-char", "nanochat-head", "lightning", "torch-dcp", "hf-qwen3-moe"] {
+    for name in ["nanogpt-char", "nanochat-head", "lightning", "torch-dcp", "hf-qwen3-moe", "deepspeed"] {
         copy(fixture(name), scene.path(name));
+    }
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        copy(fixture("hf-qwen3").join(name), scene.path("deepspeed").join(name));
     }
     copy(example(220).join("trainer_state.json"), scene.path("trainer_state.json"));
     scene.write("log.csv", "run\nstep;loss;val_loss\n1;2,5;\n2;\"2.0\";nan\n1;3;3\n");
@@ -155,6 +158,8 @@ fn mutated_files_never_panic() {
         ("nanochat-head/base_checkpoints/d4/meta_000200.json", model(nanochat, None)),
         (ckpt, model(ckpt, Some("lightning/hf"))),
         ("torch-dcp/step-300/.metadata", model("torch-dcp/step-300", Some("torch-dcp/hf"))),
+        ("deepspeed/stage-3/global_step2/zero_pp_rank_0_mp_rank_00_model_states.pt", model("deepspeed/stage-3", None)),
+        ("deepspeed/stage-3/global_step2/zero_pp_rank_0_mp_rank_00_optim_states.pt", model("deepspeed/stage-3", None)),
         ("hf-qwen3-moe/model.safetensors", model("hf-qwen3-moe", None)),
         ("hf-qwen3-moe/config.json", model("hf-qwen3-moe", None)),
         ("val.jsonl", data("val.jsonl")),

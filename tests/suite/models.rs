@@ -105,8 +105,6 @@ fn what_cannot_be_scored_is_refused_with_the_step_that_fixes_it() {
     edit_tensors(scene.path("out/checkpoint-50/adapter_model.safetensors"), Vec::clear);
     scene.run(eval).refused(1, &["adapter is empty", "gather"]);
 
-    scene.write("zero/checkpoint-5/global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt", "");
-    scene.run("eval zero").refused(1, &["DeepSpeed", "zero_to_fp32.py"]);
     copy(fixture("hf-qwen3"), scene.path("int8"));
     edit_tensors(scene.path("int8/model.safetensors"), |tensors| {
         let (_, dtype, _, data) = tensors.iter_mut().find(|tensor| tensor.0.ends_with("up_proj.weight")).unwrap();
