@@ -20,6 +20,8 @@ pub struct Subject {
     base: Option<Checkpoint>,
     part: ModelPart,
     pub config: Value,
+    /// The file that `config` is from, if that is not the checkpoint's own.
+    config_file: Option<PathBuf>,
     pub notes: Vec<String>,
 }
 
@@ -36,15 +38,21 @@ impl Subject {
             notes.push(format!("The adapter is scored on the unquantised base {}; if it was trained as QLoRA, the trainer's losses differ slightly.", base.path.display()));
         }
         let mut config = base.as_ref().unwrap_or(&checkpoint).config.clone();
-        if let Some(path) = &settings.model_config {
-            let given: Value = files::read_json(&files::config_at(path))?;
+        let given = settings.model_config.as_deref().map(files::config_at);
+        let config_file = given.or_else(|| checkpoint.borrowed_config(None, settings.base.as_deref()));
+        let borrowed = config_file.iter().filter(|_| settings.model_config.is_none()).chain(&checkpoint.adapter_config);
+        for file in borrowed.filter(|file| !file.starts_with(&checkpoint.folder)) {
+            notes.push(format!("The checkpoint was saved without a config, so {} is used.", file.display()));
+        }
+        if let Some(file) = &config_file {
+            let given: Value = files::read_json(file)?;
             // nanochat's settings add the constants that its files do not record. Any other config is whole.
             match config.as_object_mut().zip(given.as_object()).filter(|_| checkpoint.format == Format::Nanochat) {
                 Some((recorded, constants)) => recorded.extend(constants.clone()),
                 None => config = given,
             }
         }
-        Ok(Self { checkpoint, base, part, config, notes })
+        Ok(Self { checkpoint, base, part, config, config_file, notes })
     }
 
     /// The tensors that make this checkpoint what it is.
@@ -56,7 +64,7 @@ impl Subject {
     pub fn paths(&self) -> (&Path, Option<&Path>) {
         match &self.base {
             Some(base) if self.part == ModelPart::Base => (&base.path, None),
-            base => (&self.checkpoint.path, base.as_ref().map(|base| &*base.path)),
+            base => (self.checkpoint.model_path(), base.as_ref().map(|base| &*base.path)),
         }
     }
 
@@ -102,9 +110,7 @@ impl Subject {
             return Tokenizer::stand_in();
         }
         let mut others: Vec<_> = self.base.iter().map(|base| base.path.clone()).collect();
-        others.extend(
-            settings.model_config.iter().map(|path| if path.is_dir() { path } else { files::parent(path) }.to_owned()),
-        );
+        others.extend(self.config_file.iter().map(|file| files::parent(file).to_owned()));
         // nanoGPT keeps its vocabulary beside its token files.
         let data = settings.val.iter().map(|(_, path)| path).chain(&settings.train);
         others.extend(
