@@ -110,7 +110,7 @@ impl Tokenizer {
             );
         }
         let folder = path.as_deref().map(files::parent).filter(|_| matches!(vocabulary, Vocabulary::Transformers(_)));
-        let generation = files::read_json_if_present(&checkpoint.path.join("generation_config.json"))?;
+        let generation = files::read_json_if_present(&checkpoint.model_path().join("generation_config.json"))?;
         Self::new(vocabulary, origin, folder, &[&generation, config])
     }
 
