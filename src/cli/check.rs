@@ -85,7 +85,14 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
     } else {
         let config = WatchConfig::load(args.config.as_deref(), &section)?;
         for entry in &config.runs {
-            let prepared = daemon::prepare(entry, &config.state)?;
+            let prepared = match daemon::prepare(entry, &config.state) {
+                Err(error) if config.runs.len() > 1 => {
+                    let (path, error) = (entry.dir.display().to_string(), Some(Fault::of(&error).to_string()));
+                    runs.push(Findings { path, error, ..Findings::default() });
+                    continue;
+                }
+                prepared => prepared?,
+            };
             let wanted = Wanted { settings: &entry.settings, tasks: &prepared.tasks, cpu_share: entry.cpu_share };
             let mut folders = daemon::folders_of(&entry.dir, &config.state);
             if entry.settings.base.is_none() && entry.settings.model_config.is_none() {
@@ -114,7 +121,8 @@ fn findings(title: &Path, dir: Option<&Path>, wanted: &Wanted) -> Findings {
 }
 
 fn examine(dir: Option<&Path>, wanted: &Wanted, findings: &mut Findings) -> Result<()> {
-    let candidates = dir.map_or(Vec::new(), layout::candidates);
+    let mut candidates = dir.map_or(Vec::new(), layout::candidates);
+    candidates.retain(|candidate| !candidate.is_empty);
     findings.checkpoints = candidates.len();
     let mut inspected = candidates
         .iter()
