@@ -7,6 +7,7 @@ mod data;
 mod decisions;
 mod faults;
 mod fixtures;
+mod folders;
 mod hostile;
 mod identity;
 mod keeping;
