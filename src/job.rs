@@ -6,12 +6,12 @@ use crate::config::task::Definition;
 use crate::config::{Settings, Split};
 use crate::fault::Fault;
 use crate::record::{
-    AnyPath, Baseline, ContentHash, Continuation, Fingerprint, Outcome, Prompt, Protocol, Sample, SampleKey, Scored,
-    Stage, Stamp, TaskResult, TextScore,
+    AnyPath, Baseline, ContentHash, Continuation, Fingerprint, Outcome, PairScore, Prompt, Protocol, Recipe,
+    ReferenceScores, Sample, SampleKey, Scored, Stage, Stamp, TaskResult, TextScore,
 };
 
 /// Raise it with any change to a job or an event. A launcher may start a worker from a binary that has been replaced.
-pub const FORMAT: u32 = 3;
+pub const FORMAT: u32 = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
@@ -25,6 +25,8 @@ pub struct Job {
     pub work: Vec<Work>,
     /// Without it, losses are scored whole at once.
     pub staging: Option<Staging>,
+    /// What earlier workers have had a reference model score, for the splits with these recipes.
+    pub references: Vec<(Recipe, ReferenceScores)>,
 }
 
 /// Losses go as far as their first stage before the sheet, and the rest of the way after it.
@@ -43,6 +45,7 @@ pub struct BegunLoss {
     pub precision: String,
     #[serde(deserialize_with = "crate::record::reals")]
     pub nats: Vec<f64>,
+    pub pairs: Vec<PairScore>,
 }
 
 /// How long the model took over this share of the job's samples.
@@ -97,7 +100,7 @@ impl Job {
         train: Option<Split>,
         work: Vec<Work>,
     ) -> Self {
-        Self { format: FORMAT, model, purpose, settings, train, work, staging: None }
+        Self { format: FORMAT, model, purpose, settings, train, work, staging: None, references: Vec::new() }
     }
 
     pub fn losses(&self) -> impl Iterator<Item = (&Split, Option<&Sample>)> {
@@ -206,6 +209,8 @@ pub enum Event {
         done: u64,
         total: u64,
     },
+    /// With all that the reference model has scored so far, of the split with this recipe.
+    Reference(Recipe, ReferenceScores),
     /// Each time with all that has been scored so far.
     Losses(Vec<Scored>, Timing),
     Drafts(Drafts),

@@ -150,13 +150,14 @@ fn rows(found: &Comparison) -> Vec<Vec<String>> {
             each(|one| one.context.to_string()),
             each(|one| one.precision.clone()),
         ];
-        [side.name.clone(), figure, side.checkpoints.len().to_string()].into_iter().chain(settings).collect()
+        let preference = side.preference.into_iter().flat_map(table::preference);
+        let figures = preference.chain([figure, side.checkpoints.len().to_string()]);
+        [side.name.clone()].into_iter().chain(figures).chain(settings).collect()
     };
-    vec![
-        ["model", "bits per byte", "seeds", "step", "tokens", "context", "precision"].map(String::from).to_vec(),
-        row(&found.a),
-        row(&found.b),
-    ]
+    let preference = found.preference.iter().flat_map(|_| table::PREFERENCE_HEADINGS);
+    let others = ["bits per byte", "seeds", "step", "tokens", "context", "precision"];
+    let heading = ["model"].into_iter().chain(preference).chain(others).map(String::from).collect();
+    vec![heading, row(&found.a), row(&found.b)]
 }
 
 fn describe(found: &Comparison) -> String {

@@ -14,7 +14,7 @@ use crate::escape::printable;
 use crate::job::{Event, Job, ModelPart, ModelSource, Purpose, Setup, TaskOrder, Work};
 use crate::layout::{self, Checkpoint, Stamped};
 use crate::record::{
-    AnyPath, Continuation, Figures, Logged, Outcome, Question, Scored, SheetHealth, TRAIN, TaskFigures,
+    AnyPath, Continuation, Figures, Logged, Objective, Outcome, Question, Scored, SheetHealth, TRAIN, TaskFigures,
 };
 use crate::stats;
 use crate::status::{self, Named};
@@ -42,6 +42,8 @@ struct Document {
     precision: String,
     context: usize,
     splits: Named<Figures>,
+    /// What the trainer's own losses are of.
+    objective: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     trainer: Option<Logged>,
     samples: Vec<Sample>,
@@ -135,13 +137,10 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
             Some(figures.documents),
         ));
     }
-    notes.extend(
-        splits
-            .0
-            .first()
-            .zip(trainer)
-            .and_then(|((name, figures), trainer)| status::cross_check(name, figures, &trainer, setup.chance_loss)),
-    );
+    if let (Some((name, figures)), Some(scored), Some(trainer)) = (splits.0.first(), losses.first(), trainer) {
+        let objective = &checkpoint.facts.objective;
+        notes.extend(status::cross_check(name, figures, scored.quantity, &trainer, objective, setup.chance_loss));
+    }
     if results.is_empty() && splits.0.iter().all(|(name, _)| name == TRAIN) {
         notes.push("There is no validation loss; give --val to have one.".into());
     }
@@ -166,6 +165,7 @@ pub fn run(args: Args, output: &Output) -> Result<()> {
         precision: losses.first().map_or(&setup.precision, |scored| &scored.precision).clone(),
         context: setup.context,
         splits,
+        objective: checkpoint.facts.objective.label(),
         trainer,
         samples: samples.collect(),
         notes,
@@ -196,6 +196,15 @@ fn describe(document: &Document, setup: &Setup) -> String {
         let heading =
             ["split", "loss", "perplexity", "bits/byte", "bits/char", "documents", "tokens"].map(String::from).to_vec();
         parts.push(table::columns(&[heading].into_iter().chain(document.splits.0.iter().map(row)).collect::<Vec<_>>()));
+    }
+    let mut preferences = vec![["split"].into_iter().chain(table::PREFERENCE_HEADINGS).map(String::from).collect()];
+    for (name, figures) in &document.splits.0 {
+        preferences.extend(
+            figures.preference.map(|figures| [std::slice::from_ref(name), &table::preference(figures)[..]].concat()),
+        );
+    }
+    if preferences.len() > 1 {
+        parts.push(table::columns(&preferences));
     }
     for (task, items) in &document.items.0 {
         let row = |Item { question, outcome }: &Item| {
@@ -232,7 +241,9 @@ fn describe(document: &Document, setup: &Setup) -> String {
         ));
     }
     let logged = document.trainer.unwrap_or_default();
-    let theirs = [(logged.val_loss, "loss"), (logged.val_bpb, "bits per byte")]
+    let loss =
+        if document.objective == Objective::CrossEntropy.label() { "loss" } else { "loss, which is not cross-entropy" };
+    let theirs = [(logged.val_loss, loss), (logged.val_bpb, "bits per byte")]
         .into_iter()
         .filter_map(|(value, name)| Some(format!("The trainer's own validation {name}: {:.4}.", value?)));
     parts.push(theirs.chain(document.notes.iter().cloned()).map(|note| printable(&note) + "\n").collect());

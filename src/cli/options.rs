@@ -84,6 +84,9 @@ pub struct EvalOptions {
     /// The model that an adapter applies to
     #[arg(long, value_name = "PATH", help_heading = "Model")]
     base: Option<PathBuf>,
+    /// The model that preference pairs are scored against: a folder or a cached hub name [default: an adapter's base]
+    #[arg(long, value_name = "PATH", help_heading = "Model")]
+    reference: Option<PathBuf>,
     /// Your own program for the forward pass, as in "python my_scorer.py"
     #[arg(long, value_name = "COMMAND", help_heading = "Model")]
     scorer: Option<String>,
@@ -116,6 +119,7 @@ impl EvalOptions {
             tokenizer: self.tokenizer.map(AnyPath),
             model_config: self.model_config.map(AnyPath),
             base: self.base.map(AnyPath),
+            reference: self.reference.map(AnyPath),
             scorer: self.scorer.map(|command| command.split_whitespace().map(str::to_owned).collect()),
             ..Section::default()
         };

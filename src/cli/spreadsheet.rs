@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::escape::cell;
-use crate::record::Figures;
+use crate::record::{Figures, Preference};
 use crate::status::{Checkpoint, Run};
 
 type Field<T> = (&'static str, fn(&T) -> Option<f64>);
@@ -36,6 +36,11 @@ pub fn csv(runs: &[Run]) -> Result<String> {
     for set in runs.iter().flat_map(|run| &run.sets) {
         sets.extend((!sets.contains(&set.name.as_str())).then_some(set.name.as_str()));
     }
+    let has_pairs = |set: &&str| {
+        let mut all = runs.iter().flat_map(|run| &run.checkpoints);
+        all.any(|one| one.splits.get(set).is_some_and(|figures| figures.preference.is_some()))
+    };
+    let paired: Vec<_> = sets.iter().copied().filter(has_pairs).collect();
     let mut measures = Vec::new();
     for (task, _, figures) in runs.iter().flat_map(Run::latest_tasks) {
         for named in figures.measures.iter().map(|measure| (task, measure.name.as_str())) {
@@ -53,7 +58,8 @@ pub fn csv(runs: &[Run]) -> Result<String> {
             .chain(figure_names)
             .chain(OTHERS.map(|(name, _)| name.into()))
             .chain(task_names)
-            .chain(sets.iter().map(|set| cell(&format!("{set}_share")))),
+            .chain(sets.iter().map(|set| cell(&format!("{set}_share"))))
+            .chain(paired.iter().flat_map(|set| Preference::NAMES.map(|name| cell(&format!("{set}_{name}"))))),
     )?;
     for (run, one) in runs.iter().flat_map(|run| run.checkpoints.iter().map(move |one| (run, one))) {
         let labels = [
@@ -72,10 +78,15 @@ pub fn csv(runs: &[Run]) -> Result<String> {
                 [Some(measure.value), measure.margin, Some(figures.n as f64), figures.shots.map(|shots| shots as f64)]
             })
         });
+        let preferences = paired.iter().flat_map(|set| {
+            let preference = one.splits.get(set).and_then(|figures| figures.preference);
+            preference.map_or([None; 3], |preference| preference.named().map(|(_, value)| Some(value)))
+        });
         let numbers = figures
             .chain(OTHERS.map(|(_, field)| field(one)))
             .chain(scores)
             .chain(sets.iter().map(|set| one.splits.get(set).map(|figures| figures.share)))
+            .chain(preferences)
             .map(|value| value.map_or(String::new(), |value| value.to_string()));
         writer.write_record(labels.into_iter().chain(numbers))?;
     }

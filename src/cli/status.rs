@@ -131,6 +131,11 @@ type Column<'a> = (String, Box<dyn Fn(&Checkpoint) -> Option<String> + 'a>);
 fn losses(run: &Run, shown: &[&Checkpoint]) -> String {
     let mut columns: Vec<Column> = vec![("step".into(), Box::new(|one| Some(one.step.to_string())))];
     for name in run.sets.iter().map(|set| &set.name) {
+        for (index, heading) in table::PREFERENCE_HEADINGS.iter().enumerate() {
+            let cell =
+                move |one: &Checkpoint| Some(table::preference(one.splits.get(name)?.preference?)[index].clone());
+            columns.push((if index == 0 { format!("{name} {heading}") } else { heading.to_string() }, Box::new(cell)));
+        }
         columns.push((format!("{name} loss"), Box::new(|one| one.splits.get(name).map(table::loss))));
         if name != TRAIN {
             columns.push((format!("{name} bpb"), Box::new(|one| one.splits.get(name).map(table::bpb))));

@@ -3,7 +3,7 @@
 use unicode_width::UnicodeWidthStr;
 
 use crate::escape::printable;
-use crate::record::{Figures, TaskFigures};
+use crate::record::{Figures, Preference, TaskFigures};
 
 /// Keep a right-to-left cell from reordering its neighbours. They take no room.
 const ISOLATE: [char; 2] = ['\u{2068}', '\u{2069}'];
@@ -117,6 +117,13 @@ pub fn loss(figures: &Figures) -> String {
 
 pub fn bpb(figures: &Figures) -> String {
     with_margin(figures.bpb, figures.bpb_margin, 4)
+}
+
+pub const PREFERENCE_HEADINGS: [&str; 3] = ["preference loss", "accuracy", "reward margin"];
+
+pub fn preference(figures: Preference) -> [String; 3] {
+    let accuracy = format!("{:.1}%", 100.0 * figures.accuracy);
+    [with_margin(figures.loss, figures.loss_margin, 4), accuracy, with_margin(figures.reward_margin, None, 4)]
 }
 
 /// One line for each measure of each task, with the step if that is given.

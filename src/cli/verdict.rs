@@ -9,7 +9,7 @@ use super::table;
 use super::terminal::Output;
 use crate::config::Thresholds;
 use crate::layout::read_log;
-use crate::record::{Logged, State};
+use crate::record::{Logged, Quantity, State};
 use crate::verdict::{Judge, Point, Sampling};
 
 #[derive(clap::Args)]
@@ -36,8 +36,9 @@ struct Row {
 
 pub fn run(args: Args, output: &Output) -> Result<()> {
     let log = read_log(&args.log)?;
-    let mut judge = Judge::new(Thresholds::default(), log.rescored_train);
-    let mut document = Document { reason: "the log has no validation loss".into(), ..Document::default() };
+    let mut judge = Judge::new(Thresholds::default(), log.rescored_train).of(Quantity::Logged).under(&log.objective);
+    let reason = judge.caveat().map_or("the log has no validation loss", |caveat| &caveat.reason).to_owned();
+    let mut document = Document { reason, ..Document::default() };
     for rows in log.rows.split_inclusive(|row| row.val_loss.or(row.val_bpb).is_some()) {
         let losses = Logged::summary(rows[rows.len() - 1].step, rows);
         let mut point = Point { step: losses.step, train: losses.train_loss, val: losses.val_loss.or(losses.val_bpb) };

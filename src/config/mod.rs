@@ -54,6 +54,8 @@ pub struct Settings {
     pub tokenizer: Option<AnyPath>,
     pub model_config: Option<AnyPath>,
     pub base: Option<AnyPath>,
+    /// The model that preference pairs are scored against, where that is not the one that the run's files name.
+    pub reference: Option<AnyPath>,
     pub scorer: Option<Vec<String>>,
 }
 
@@ -97,6 +99,7 @@ impl Settings {
             tokenizer: given.tokenizer,
             model_config: given.model_config,
             base: given.base,
+            reference: given.reference,
             scorer: given.scorer.filter(|command| !command.is_empty()),
         })
     }

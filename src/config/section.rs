@@ -60,6 +60,7 @@ section! {
     tokenizer: AnyPath,
     model_config: AnyPath,
     base: AnyPath,
+    reference: AnyPath,
     scorer: Vec<String>,
 
     task_every: usize,
@@ -99,7 +100,7 @@ impl Section {
             task.name = path_from(folder, task.name.as_ref()).to_string_lossy().into_owned();
         }
         // These may be names on the hub instead.
-        let models = [&mut self.tokenizer, &mut self.base].into_iter().flatten();
+        let models = [&mut self.tokenizer, &mut self.base, &mut self.reference].into_iter().flatten();
         models
             .filter(|path| path.is_absolute() || path.starts_with("~") || folder.join(&path.0).exists())
             .for_each(anchor);

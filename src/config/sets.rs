@@ -25,6 +25,7 @@ pub struct SetRecipes {
     context: Option<usize>,
     turns: Option<Turns>,
     model: serde_json::Value,
+    reference: Option<AnyPath>,
 }
 
 impl SetRecipes {
@@ -38,6 +39,7 @@ impl SetRecipes {
             context: settings.context,
             turns: settings.turns,
             model: settings.model_recipe(),
+            reference: settings.reference.as_ref().map(resolved),
         }
     }
 
@@ -52,7 +54,8 @@ impl SetRecipes {
     }
 
     pub fn recipe(&self, sample: SampleKey) -> Recipe {
-        Recipe::of(&(sample, self.context, self.turns.unwrap_or_default(), &self.model))
+        let recipe = Recipe::of(&(sample, self.context, self.turns.unwrap_or_default(), &self.model));
+        self.reference.as_ref().map_or(recipe, |reference| Recipe::of(&(recipe, reference)))
     }
 
     fn split(&self, name: &str, path: &AnyPath) -> Split {

@@ -183,6 +183,9 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
         true => history.logged_up_to(one.step).validation(),
         false => history.deciding_loss(one.id),
     };
+    let preference_of = |one: &CheckpointRecord| {
+        history.deciding_curve().filter(|_| !is_by_log)?.get(one.id).and_then(|loss| loss.figures.preference)
+    };
     let best = history.run.best_step.and_then(|step| history.at_step(step));
     let notice = Notice {
         id: digest(&(&history.run.conditions.keeping.owner, id, state, &history.run.conditions.alerts.fired)),
@@ -192,6 +195,8 @@ pub fn review(run: &mut Run, folder: &Folder, now: f64) {
         val_loss: loss_of(&history[id]).filter(|loss| loss.is_finite()),
         best_step: history.run.best_step,
         best_loss: best.and_then(loss_of),
+        preference: preference_of(&history[id]).filter(|preference| preference.loss.is_finite()),
+        best_preference: best.and_then(preference_of),
         share: run.judging.share(history).filter(|_| !is_by_log),
         tied_steps: run.judging.doubts.ties.iter().map(|&id| history[id].step).collect(),
         command_due: !hook.command.is_empty(),

@@ -8,9 +8,9 @@ use super::sources::Source;
 use super::work::Urgency;
 use super::{Mode, Records};
 use crate::config::{DeviceChoice, Precision};
-use crate::history::{CheckpointKind, CheckpointRecord, CheckpointState, SetRecord};
+use crate::history::{Change, CheckpointKind, CheckpointRecord, CheckpointState, SetRecord};
 use crate::job::{BegunLoss, Content, Job, ModelPart, ModelSource, Purpose, Staging, Work};
-use crate::record::{AnyPath, CheckpointId, Continuation, Stage, TRAIN};
+use crate::record::{AnyPath, CheckpointId, Continuation, Recipe, ReferenceScores, Stage, TRAIN};
 
 /// A job, with what its results are to be added to.
 pub struct Assignment {
@@ -55,6 +55,7 @@ pub fn assign(
 
     let splits = wanted.sets.splits(&history.run.facts);
     let (mut work, mut sets, mut written) = (Vec::new(), Vec::new(), Vec::new());
+    let mut references = Vec::new();
     for split in &splits {
         let set = SetRecord::from(split);
         let begun = match history.loss(&set.key, id) {
@@ -63,10 +64,12 @@ pub fn assign(
                 protocol: loss.protocol,
                 precision: loss.precision.clone(),
                 nats: sliced.nats,
+                pairs: sliced.pairs,
             }),
             None => None,
         };
         work.push(Work::Loss { split: split.clone(), sample: records.sample(run.id(), split.sample_key)?, begun });
+        references.extend(reference(run, split.recipe, records)?.map(|scores| (split.recipe, scores)));
         sets.push(set);
     }
     let is_for_depth = matches!(urgency, Urgency::Confirm | Urgency::Tie);
@@ -97,8 +100,18 @@ pub fn assign(
     let purpose = Purpose::Watch { content: content(run, checkpoint, &source), slot, sharing, claim };
     let train = splits.into_iter().find(|split| split.name == TRAIN);
     let mut job = Job::new(model, purpose, settings, train, work);
+    job.references = references;
     job.staging = (mode == Mode::Watch).then(|| staging(run, id, urgency, claim.is_some(), now));
     Ok(Assignment { job, urgency, source, sets, sheet_key: wanted.sheet_key.clone(), written })
+}
+
+/// What a reference model has scored of the pairs that are filed under this recipe.
+fn reference(run: &Run, recipe: Recipe, records: &dyn Records) -> Result<Option<ReferenceScores>> {
+    let unstored = run.history.unstored_changes().iter().rev().find_map(|change| match change {
+        Change::Reference(of, scores) if *of == recipe => Some(scores.clone()),
+        _ => None,
+    });
+    if unstored.is_some() { Ok(unstored) } else { records.reference(run.id(), recipe) }
 }
 
 /// A streamed model needs its files to the end, so its first stage is read from a copy that the trainer cannot delete.

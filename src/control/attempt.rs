@@ -162,6 +162,7 @@ impl Attempt {
         }
         self.has_borne_fruit |= match &event {
             Event::Losses(_, timing) => timing.share > 0.0 && !self.is_on_first_stage(),
+            Event::Reference(..) => !self.is_on_first_stage(),
             event => matches!(event, Event::Drafts(_) | Event::Generations(_) | Event::Outcomes(_)),
         };
         let history = &mut run.history;
@@ -198,6 +199,7 @@ impl Attempt {
                 self.note_timing(timing, run, now);
                 self.has_scored = true;
             }
+            Event::Reference(recipe, scores) => history.record(Change::Reference(recipe, scores)),
             Event::Drafts(drafts) => _ = run.working.drafts.insert(self.checkpoint, drafts),
             Event::Generations(entries) => {
                 self.record_generations(entries, history, activity);

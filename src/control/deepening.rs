@@ -30,13 +30,13 @@ impl Doubts {
             None => curve.parts().filter(|&id| !history[id].superseded).collect(),
         };
         let mut rivals: Vec<_> = rivals.into_iter().filter_map(|id| Some((id, curve.get(id)?))).collect();
-        rivals.retain(|&(id, loss)| id != best && loss.figures.loss.is_finite());
-        rivals.sort_by(|a, b| a.1.figures.loss.total_cmp(&b.1.figures.loss));
+        rivals.retain(|&(id, loss)| id != best && loss.deciding().is_finite());
+        rivals.sort_by(|a, b| a.1.deciding().total_cmp(&b.1.deciding()));
 
         let mut ties = Vec::new();
         for &(id, loss) in rivals.iter().take(MOST_TIES) {
             let doubt = differences.sampling(history, curve, [id, best], records).doubt;
-            ties.extend((loss.figures.loss - doubt < (1.0 - TIE) * lowest.figures.loss).then_some(id));
+            ties.extend((loss.deciding() - doubt < (1.0 - TIE) * lowest.deciding()).then_some(id));
         }
         let best_whole = rivals.iter().find(|(_, loss)| loss.part.is_none()).map(|&(id, _)| id);
         Self { alert: None, ties, best_whole }

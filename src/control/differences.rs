@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Records;
 use crate::history::{Change, Curve, History, SetKey};
-use crate::record::{CheckpointId, Sliced, Stage, Unit};
+use crate::record::{CheckpointId, Quantity, Sliced, Stage, Unit};
 use crate::stats::{self, Paired};
 use crate::verdict::Sampling;
 
@@ -36,28 +36,27 @@ impl Differences {
             train.and_then(|(ours, theirs)| ours.on_shared_text(theirs)).map(|[now, then]| now / then - 1.0);
         let stage = ours.stage().min(theirs.stage());
         let paired = *self.known.entry((a, b, stage)).or_insert_with(|| {
-            stats::paired_loss(&units(history, records, key, a, stage)?, &units(history, records, key, b, stage)?)
+            stats::paired_loss(&units(history, records, curve, a, stage)?, &units(history, records, curve, b, stage)?)
         });
         if stage == Stage::WHOLE {
             return Sampling { error: paired.map_or(0.0, |paired| paired.error), doubt: 0.0, train_change };
         }
         let Some(paired) = paired else { return Sampling { error: 0.0, doubt: f64::INFINITY, train_change } };
         // What is shown may have been worked out by way of a third checkpoint.
-        let direct = theirs.figures.loss * (ours.stage_losses[stage.0] / theirs.stage_losses[stage.0]);
+        let detour = ours.placed_by(theirs).map_or(f64::INFINITY, |direct| (ours.deciding() - direct).abs());
         let share = ours.figures.share.min(theirs.figures.share);
-        Sampling {
-            error: paired.error * share.sqrt(),
-            doubt: paired.doubt(share) + (ours.figures.loss - direct).abs(),
-            train_change,
-        }
+        Sampling { error: paired.error * share.sqrt(), doubt: paired.doubt(share) + detour, train_change }
     }
 }
 
-fn units(history: &History, records: &dyn Records, key: &SetKey, id: CheckpointId, stage: Stage) -> Option<Vec<Unit>> {
-    let (stored_under, unstored) = latest_unstored(history.unstored_changes(), key, id);
-    match unstored {
-        Some(sliced) => Some(sliced.units(stage)),
-        None => records.units(id, stored_under, stage).ok(),
+/// Those of the deciding loss.
+fn units(history: &History, records: &dyn Records, curve: Curve, id: CheckpointId, stage: Stage) -> Option<Vec<Unit>> {
+    let (stored_under, unstored) = latest_unstored(history.unstored_changes(), &curve.set.key, id);
+    match (unstored, curve.quantity) {
+        (Some(sliced), Quantity::Preference) => Some(sliced.pair_units(stage)),
+        (None, Quantity::Preference) => Some(records.slices(id, stored_under).ok()??.pair_units(stage)),
+        (Some(sliced), _) => Some(sliced.units(stage)),
+        (None, _) => records.units(id, stored_under, stage).ok(),
     }
 }
 

@@ -6,7 +6,7 @@ use super::differences::Differences;
 use super::trainer_verdict::{self, Lag, LogJudge, StandIn};
 use crate::config::Thresholds;
 use crate::history::{CheckpointKind, CheckpointRecord, CheckpointState, History, Loss, NOTHING_SCORED, SetKey, Title};
-use crate::record::{CheckpointId, Protocol, State, TRAIN, percent_scored};
+use crate::record::{CheckpointId, Objective, Protocol, Quantity, State, TRAIN, percent_scored};
 use crate::verdict::{Judge, Point, Sampling, Verdict};
 
 /// A result that falls into a gap has all later verdicts worked out again. For more than this many, that is done at
@@ -39,6 +39,8 @@ pub struct Judging {
 #[derive(Clone, PartialEq)]
 struct Basis {
     thresholds: Thresholds,
+    objective: Objective,
+    quantity: Quantity,
     curves: [Option<(SetKey, Option<Protocol>)>; 2],
     /// After a change of settings, the fuller curve from before it and how many more points that has.
     earlier: Option<(SetKey, usize)>,
@@ -122,7 +124,7 @@ impl Judging {
                 continue;
             }
             let logged = history.logged_up_to(checkpoint.step);
-            let ours = |curve: crate::history::Curve| curve.get(checkpoint.id).map(|loss| loss.figures.loss);
+            let ours = |curve: crate::history::Curve| curve.get(checkpoint.id).map(Loss::deciding);
             let point = Point {
                 step: checkpoint.step,
                 train: train.map_or(logged.train_loss, ours),
@@ -158,8 +160,9 @@ impl Judging {
             self.doubts = Doubts::about(best, history, &mut self.differences, records);
             self.doubts.alert = self.latest.filter(|_| ours.is_some_and(|ours| ours.is_in_doubt));
         }
+        let may_stand_in = self.is_lagging && progress.basis.is_logged();
         self.stand_in =
-            self.is_lagging.then(|| trainer_verdict::stand_in(history, progress.theirs.clone(), ours)).flatten();
+            may_stand_in.then(|| trainer_verdict::stand_in(history, progress.theirs.clone(), ours)).flatten();
         history.run.conditions.log_stands_in = self.stand_in.is_some();
         let Some(last) = self.stand_in.as_ref().map(|stand_in| &stand_in.verdict).or(ours) else {
             history.run.verdict = State::Unknown;
@@ -168,7 +171,8 @@ impl Judging {
             return;
         };
         let source = match (&progress.basis.curves, progress.has_losses) {
-            _ if self.stand_in.is_some() => None,
+            _ if self.stand_in.is_some() || progress.ours.caveat().is_some() => None,
+            ([None, _], [true, _]) if last.state == State::Unknown => None,
             ([None, _], [false, _]) => Some("the trainer logs none, so give --val"),
             ([None, _], _) => Some("with no --val, this rests on the trainer's logged losses"),
             ([_, None], [_, false]) => {
@@ -205,25 +209,33 @@ impl Basis {
             (missing > 0).then(|| (fullest.clone(), missing))
         });
         let curves = curves.map(|curve| curve.map(|curve| (curve.set.key.clone(), curve.protocol)));
-        Self { thresholds, curves, earlier }
+        let (objective, quantity) = (history.run.facts.objective.clone(), history.deciding_quantity());
+        Self { thresholds, objective, quantity, curves, earlier }
+    }
+
+    /// Whether the trainer's validation losses are of the kind that decides.
+    fn is_logged(&self) -> bool {
+        self.objective.logs(self.quantity)
     }
 }
 
 impl Progress {
     fn new(history: &History, basis: Basis) -> Self {
-        let mut ours = Judge::new(basis.thresholds, basis.curves[1].is_some());
+        let mut ours =
+            Judge::new(basis.thresholds, basis.curves[1].is_some()).of(basis.quantity).under(&basis.objective);
         if let Some((key, missing)) = &basis.earlier {
             let losses = history.on_curve().filter_map(|checkpoint| history.loss(key, checkpoint.id));
-            let losses: Vec<_> = losses.map(|loss| loss.figures.loss).filter(|loss| loss.is_finite()).collect();
+            let is_alike = |loss: &&Loss| loss.figures.preference.is_some() == (basis.quantity == Quantity::Preference);
+            let losses: Vec<_> = losses.filter(is_alike).map(Loss::deciding).filter(|loss| loss.is_finite()).collect();
             ours.recall(&losses, *missing);
         }
-        let theirs = LogJudge::new(basis.thresholds);
+        let theirs = LogJudge::new(basis.thresholds, basis.quantity);
         Self { basis, next_step: 0, ours, last: None, has_losses: [false; 2], saves: 0, theirs }
     }
 
     /// The log's verdict in place of ours, if the run was clearly at its best where we have nothing to score.
     fn overrule(&self, history: &History, ours: &Verdict, step: u64) -> Option<Verdict> {
-        let (_, theirs) = self.theirs.last.as_ref()?;
+        let (_, theirs) = self.theirs.last.as_ref().filter(|_| self.basis.is_logged())?;
         let (our_best, their_best) = (ours.best_step?, theirs.best_step?);
         let logged_at = |step: u64| history.log().range(..=step).rev().find_map(|(_, entry)| entry.validation());
         let is_clearly_better = || Some(logged_at(our_best)? > (1.0 + LOG_ADVANTAGE) * logged_at(their_best)?);
@@ -292,7 +304,7 @@ pub fn is_beaten(history: &History, former: &CheckpointRecord, rival: &Checkpoin
     let is_lost_on = |protocol: Protocol, counts: fn(&&Loss) -> bool| {
         history.set_keys().any(|key| {
             let loss = |id| history.loss(key, id).filter(|loss| loss.protocol == protocol).filter(counts);
-            is_better(loss(rival.id).map(|loss| loss.figures.loss), loss(former.id).map(|loss| loss.figures.loss))
+            is_better(loss(rival.id).map(Loss::deciding), loss(former.id).map(Loss::deciding))
         })
     };
     let is_lost = |title: &Title| match title {

@@ -24,7 +24,10 @@ pub fn record(run: &mut Run, id: CheckpointId, sets: &[SetRecord], losses: Vec<S
         checkpoint.state = CheckpointState::Evaluated;
         checkpoint.fault = None;
     });
-    history.run.conditions.notes.clone_from(&setup.notes);
+    // A job that scored no set has nothing to say of them.
+    if !sets.is_empty() || history.sets().is_empty() {
+        history.run.conditions.notes.clone_from(&setup.notes);
+    }
     if !sets.is_empty() {
         note_edited_data(history, setup);
     }
@@ -41,6 +44,7 @@ fn describe(history: &History, id: CheckpointId) -> String {
         let margin = figures.loss_margin.map_or(String::new(), |margin| format!(" ±{margin:.3}"));
         let share = loss.part.as_ref().map_or(String::new(), |part| format!(", on {}", percent_scored(part.share)));
         shown.push(format!("{} {:.4}{margin} ({:.3} bpb{share})", set.key.name, figures.loss, figures.bpb));
+        shown.extend(figures.preference.map(|preference| format!("its preference loss {:.4}", preference.loss)));
     }
     shown.extend(history[id].trainer.val_loss.map(|loss| format!("trainer's val {loss:.4}")));
     if shown.is_empty() { "read".into() } else { shown.join(", ") }

@@ -11,8 +11,8 @@ use crate::fault::Fault;
 use crate::history::{Change, Leftover, Notice, SetKey, Stored};
 use crate::job::{Event, Job};
 use crate::record::{
-    CheckpointId, Continuation, Fingerprint, Logged, RunId, Sample, SampleKey, Sliced, Stage, Stamp, TrainerSettings,
-    Unit,
+    CheckpointId, Continuation, Fingerprint, Logged, Recipe, ReferenceScores, RunId, Sample, SampleKey, Sliced, Stage,
+    Stamp, TrainerSettings, Unit,
 };
 
 /// Seconds by two clocks.
@@ -115,6 +115,7 @@ pub trait Records {
     fn runs_that_began(&self, entry: Option<Logged>, settings: Option<TrainerSettings>) -> Result<Vec<RunId>>;
     fn dismissed(&self, folder: &Path) -> Result<Vec<Leftover>>;
     fn sample(&self, run: RunId, key: SampleKey) -> Result<Option<Sample>>;
+    fn reference(&self, run: RunId, recipe: Recipe) -> Result<Option<ReferenceScores>>;
     /// Each with the protocol of its prompt.
     fn generations(&self, checkpoint: CheckpointId) -> Result<Vec<(String, Continuation)>>;
     /// Those of a stage that it has reached.

@@ -4,7 +4,7 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use crate::config::Thresholds;
 use crate::history::{CheckpointKind, CheckpointRecord, CheckpointState, History};
-use crate::record::{CheckpointId, State};
+use crate::record::{CheckpointId, Quantity, State};
 use crate::verdict::{Judge, Point, Sampling, Verdict};
 
 /// Seconds for which our losses must be behind before the log stands in, so that it does not at every save.
@@ -23,8 +23,15 @@ pub struct LogJudge {
 }
 
 impl LogJudge {
-    pub fn new(thresholds: Thresholds) -> Self {
-        Self { judge: Judge::new(thresholds, false), through: None, train_sum: 0.0, train_count: 0, last: None }
+    /// For a log whose losses are of this quantity.
+    pub fn new(thresholds: Thresholds, quantity: Quantity) -> Self {
+        Self {
+            judge: Judge::new(thresholds, false).of(quantity).on_log(),
+            through: None,
+            train_sum: 0.0,
+            train_count: 0,
+            last: None,
+        }
     }
 
     pub fn advance(&mut self, history: &History, step: u64) {
@@ -81,7 +88,7 @@ pub fn stand_in(history: &History, mut theirs: LogJudge, ours: Option<&Verdict>)
     }
     let newest = history.on_curve().next_back()?;
     theirs.advance(history, newest.step);
-    let (step, mut verdict) = theirs.last?;
+    let (step, mut verdict) = theirs.last.filter(|(_, verdict)| verdict.state != State::Unknown)?;
     verdict.reason = format!("by the trainer's log, until step {step} has been scored, {}", verdict.reason);
     let best = verdict.best_step.and_then(|step| nearest_save(history, step));
     let unscored_best = best.filter(|best| history.deciding_loss(best.id).is_none());

@@ -38,6 +38,8 @@ impl Facts {
             ("val_loss", json!(notice.val_loss)),
             ("best_step", json!(notice.best_step)),
             ("best_loss", json!(notice.best_loss)),
+            ("preference", json!(notice.preference)),
+            ("best_preference", json!(notice.best_preference)),
             ("share", json!(notice.share)),
             ("tied_steps", json!((!notice.tied_steps.is_empty()).then_some(&notice.tied_steps))),
             ("best_path", json!(notice.best_step.and_then(path_of))),

@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::escape::printable;
 use crate::files;
 use crate::history::CheckpointState;
-use crate::record::{digest, now};
+use crate::record::{Preference, digest, now};
 use crate::status::{Checkpoint, Run, sheet};
 use crate::store::{PromptRow, Store};
 
@@ -76,8 +76,14 @@ impl EventFile {
 
 fn scalars(checkpoint: &Checkpoint) -> Vec<u8> {
     let losses = checkpoint.splits.0.iter().flat_map(|(split, figures)| {
-        [("loss", figures.loss), ("perplexity", figures.perplexity), ("bpb", figures.bpb), ("share", figures.share)]
-            .map(|(name, value)| (format!("{name}/{split}"), value))
+        let own = [
+            ("loss", figures.loss),
+            ("perplexity", figures.perplexity),
+            ("bpb", figures.bpb),
+            ("share", figures.share),
+        ];
+        let preference = figures.preference.into_iter().flat_map(Preference::named);
+        own.into_iter().chain(preference).map(move |(name, value)| (format!("{name}/{split}"), value))
     });
     let health = checkpoint.sheet.unwrap_or_default();
     let health = [

@@ -7,14 +7,16 @@ use anyhow::{Context, Result};
 
 use super::forecast::Forecast;
 use super::loading::{self, Sizes};
+use super::reference::Reference;
+use super::referencing::{self, Load};
 use super::scorer::Scorer;
 use super::stages::Scoring;
 use super::worker::{emit, fail, progress};
-use super::{Builtin, Limits, Predictor, Subject, generation, loss, resources, sampling, stall, tasks, texts};
+use super::{Builtin, Limits, Predictor, Subject, builtin, generation, loss, resources, sampling, stall, tasks, texts};
 use crate::config::DeviceChoice;
 use crate::family::Spec;
 use crate::fault::{Cause, Fault, refuse};
-use crate::job::{Begun, Content, Estimate, Event, Job, ModelPart, Purpose, Setup, Timing, Weights, Work};
+use crate::job::{Begun, Content, Estimate, Event, Job, ModelPart, Purpose, Setup, Staging, Timing, Weights, Work};
 use crate::layout::Stamped;
 use crate::model::{Engine, Model, Plan};
 use crate::record::{AnyPath, SampleKey, Stage, Stamp, TaskResult};
@@ -94,7 +96,7 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
             advice = "lower --context"
         );
     }
-    let work = Prepared::new(job, &subject, &tokenizer, limits, most, context)?;
+    let mut work = Prepared::new(job, &subject, &tokenizer, limits, most, context)?;
     drop(cap);
 
     let sizes = work.sizes();
@@ -126,13 +128,28 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
             }
             emit(Event::Ready(setup.clone().into()));
             chosen.watch_for_others(|| fail(Fault::new(Cause::Other, "another process has started to use the GPU")));
+            work.put_first_verdict_first(|tokens| builtin::is_quick(spec.parameters(), tokens));
+            work.consult_reference(&subject, &setup, &mut |reference, windows| {
+                let loaded = loading::load_reference(job, reference.spec()?, windows, &tokenizer, &chosen);
+                Ok(Box::new(Builtin(
+                    loaded.with_context(|| format!("the reference {}", reference.paths().0.display()))?,
+                )))
+            })?;
             Box::new(Builtin(Model::load(spec, chosen.engine, plan)?))
         }
-        (None, scorer) => {
+        (None, mut scorer) => {
             [setup.model, setup.device, setup.precision, setup.device_reason] =
                 ["the scorer's", "scorer", "unknown", "it is configured"].map(String::from);
             emit(Event::Ready(setup.clone().into()));
-            let mut scorer = scorer.context("there is neither a model nor a scorer")?;
+            let command = settings.scorer.as_ref().context("there is neither a model nor a scorer")?;
+            work.put_first_verdict_first(|_| false);
+            work.consult_reference(&subject, &setup, &mut |reference, _| {
+                // Its program makes way for that of the reference.
+                scorer = None;
+                let (path, base) = reference.paths();
+                Ok(Box::new(Scorer::start(command, path, base)?))
+            })?;
+            let mut scorer = scorer.map_or_else(|| Scorer::start(command, path, base), Ok)?;
             scorer.tokens = tokenizer.size();
             Box::new(scorer)
         }
@@ -160,6 +177,9 @@ struct Prepared<'a> {
     job: &'a Job,
     tokenizer: &'a Tokenizer,
     splits: Vec<loss::Prepared>,
+    staging: Option<Staging>,
+    /// If any split has a preference loss.
+    reference: Option<Reference>,
     notes: Vec<String>,
     row: Vec<(String, bool)>,
     sheet: Option<generation::Prepared>,
@@ -183,8 +203,15 @@ impl<'a> Prepared<'a> {
         let samples = sampling::samples(job, tokenizer, &emit, &mut progress("sampling"))?;
         let reading = Reading::new(settings, &subject.checkpoint.rows);
         let (mut splits, mut notes, mut row) = (Vec::new(), subject.notes.clone(), Vec::new());
+        let has_pairs = samples.iter().any(|sample| loss::pairs_in(sample).is_ok_and(|pairs| !pairs.is_empty()));
+        let reference = if has_pairs { Reference::find(job, subject, &mut notes)? } else { None };
         for ((split, _), sample) in job.losses().zip(&samples) {
-            let prepared = loss::Prepared::new(split, sample, tokenizer, &reading, context, subject.base_name())?;
+            let (reference, base) = (reference.as_ref(), subject.base_name());
+            let mut prepared = loss::Prepared::new(split, sample, tokenizer, &reading, context, reference, base)?;
+            if let Some(pairs) = &mut prepared.pairs {
+                pairs.go_on_from(&job.references);
+                notes.extend(pairs.note(&split.name));
+            }
             limits.admit_windows(prepared.windows(), tokenizer)?;
             splits.push(prepared);
             notes.extend(reading.notes(&split.name, &sample.documents));
@@ -192,8 +219,19 @@ impl<'a> Prepared<'a> {
                 row = Encoded::new(&sample.documents[0], tokenizer, &reading)?.marked(tokenizer)?;
             }
         }
-        let mut ready =
-            Self { job, tokenizer, splits, notes, row, sheet: None, tasks: Vec::new(), task_fault: None, texts: None };
+        let mut ready = Self {
+            job,
+            tokenizer,
+            splits,
+            staging: job.staging,
+            reference,
+            notes,
+            row,
+            sheet: None,
+            tasks: Vec::new(),
+            task_fault: None,
+            texts: None,
+        };
         for work in &job.work {
             match work {
                 Work::Loss { split, begun, .. } => {
@@ -232,9 +270,34 @@ impl<'a> Prepared<'a> {
         Sizes { windows, generated, others }
     }
 
+    /// A first verdict does not wait for the reference to score the whole sample. That is left to a later job.
+    fn put_first_verdict_first(&mut self, is_quick: impl Fn(usize) -> bool) {
+        let would_wait = |split: &loss::Prepared| {
+            split.done() == 0 && split.lacks_reference(Stage::WHOLE) && !is_quick(split.cuts.total())
+        };
+        if let Some(staging) = &mut self.staging {
+            staging.stops_at_first |= self.splits.iter().any(would_wait);
+        }
+    }
+
+    /// Has the reference score whatever it lacks of the pairs that this job will get to.
+    fn consult_reference(&mut self, subject: &Subject, setup: &Setup, load: Load) -> Result<()> {
+        let Some(reference) = self.reference.as_ref().filter(|_| self.job.purpose != Purpose::Check) else {
+            return Ok(());
+        };
+        let stage = self.staging.filter(|staging| staging.stops_at_first).map_or(Stage::WHOLE, |staging| staging.first);
+        if self.splits.iter().any(|split| split.lacks_reference(stage)) {
+            referencing::reach(stage, &mut self.splits, reference, self.job, self.tokenizer, load)?;
+        }
+        if reference.is_under_test(self.job, subject)? {
+            self.splits.iter_mut().for_each(|split| split.take_reference_as_own(&setup.precision));
+        }
+        Ok(())
+    }
+
     /// Goes through the job without the model, and notes in `setup` how long it would have taken, and in what precision.
     fn forecast(
-        self,
+        mut self,
         spec: Spec,
         engine: Engine,
         plan: Plan,
@@ -242,6 +305,10 @@ impl<'a> Prepared<'a> {
         is_adapter: bool,
         setup: &mut Setup,
     ) -> Result<()> {
+        // The reference is scored once, and so is no part of what a checkpoint takes.
+        for split in &mut self.splits {
+            split.take_reference(0..split.end_of(Stage::WHOLE), &mut std::iter::repeat(0.0));
+        }
         let seconds = Cell::new(0.0);
         let mut model = Forecast::new(spec, engine, plan, &seconds)?;
         let hashing = if is_adapter { 0.0 } else { model.pace.reading };
@@ -285,11 +352,11 @@ impl<'a> Prepared<'a> {
         };
 
         let mut scoring = Scoring::new(self.splits, model, settings.precision, setup);
-        let staging = job.staging.filter(|staging| staging.stops_at_first || !model.is_quick(scoring.tokens()));
+        let staging = self.staging.filter(|staging| staging.stops_at_first || !model.is_quick(scoring.tokens()));
         let first = staging.map_or(Stage::WHOLE, |staging| staging.first);
         let timing = scoring.reach(first, model, &mut progress("scoring"))?;
         report_losses(&scoring, timing)?;
-        if job.staging.is_some_and(|staging| staging.stops_at_first) {
+        if self.staging.is_some_and(|staging| staging.stops_at_first) {
             return Ok(());
         }
 

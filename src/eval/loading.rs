@@ -3,12 +3,15 @@
 use anyhow::{Context, Result};
 
 use super::worker::emit;
-use super::{resources, stall};
+use super::{Limits, resources, stall};
 use crate::config::DeviceChoice;
 use crate::family::Spec;
+use crate::fault::refuse;
 use crate::job::{Event, Job, Purpose, Setup};
 use crate::model::device::{self, Chosen};
-use crate::model::{Demand, Plan};
+use crate::model::{Demand, Model, Plan};
+use crate::text::Tokenizer;
+use crate::text::windows::Window;
 
 /// The size of what the model will be given.
 pub struct Sizes {
@@ -22,12 +25,7 @@ pub struct Sizes {
 
 /// Also writes what was chosen into `setup`.
 pub fn settle(job: &Job, spec: &Spec, sizes: &Sizes, setup: &mut Setup) -> Result<(Chosen, Plan)> {
-    let Sizes { windows, generated, others } = sizes;
-    let (beside_trainer, slot, sharing) = match job.purpose {
-        Purpose::Watch { slot, sharing, .. } => (true, slot, sharing as u64),
-        Purpose::Check => (true, 0, 1),
-        Purpose::Eval => (false, 0, 1),
-    };
+    let (beside_trainer, slot, _) = seat(job);
     if job.settings.device != DeviceChoice::Cpu {
         emit(Event::Touching(Some("the Vulkan driver".into())));
     }
@@ -37,6 +35,46 @@ pub fn settle(job: &Job, spec: &Spec, sizes: &Sizes, setup: &mut Setup) -> Resul
         stall::expect_waits();
     }
 
+    let plan = plan(job, spec, sizes, &chosen).with_context(|| job.model.path.display().to_string())?;
+    setup.model = format!("{}, {} parameters in {} layers", spec.family, count(spec.parameters()), spec.layers.len());
+    setup.device = if chosen.adapter.is_some() { "gpu" } else { "cpu" }.into();
+    (setup.adapter, setup.device_reason, setup.precision) =
+        (chosen.adapter.clone(), chosen.reason.clone(), "f32".into());
+    (setup.streamed, setup.memory_bytes) = (plan.streamed, Some(plan.bytes as u64));
+    setup.gpu_is_taken = chosen.gpu_is_taken;
+    Ok((chosen, plan))
+}
+
+/// On the device that was chosen for the model under test, and within the same memory.
+pub fn load_reference(
+    job: &Job,
+    spec: Spec,
+    windows: &[&Window],
+    tokenizer: &Tokenizer,
+    chosen: &Chosen,
+) -> Result<Model> {
+    let limits = Limits { positions: spec.position_limit().unwrap_or(usize::MAX), vocabulary: spec.vocabulary };
+    limits.admit_windows(windows.iter().copied(), tokenizer)?;
+    let lengths: Vec<_> = windows.iter().map(|window| window.input.len()).collect();
+    if lengths.iter().any(|&length| length > limits.positions) {
+        refuse!(Usage, "it has positions for only {} tokens", limits.positions, advice = "lower --context");
+    }
+    let plan = plan(job, &spec, &Sizes { windows: lengths, generated: Vec::new(), others: Vec::new() }, chosen)?;
+    Model::load(spec, chosen.engine.clone(), plan)
+}
+
+/// Whether it is beside a trainer, which worker it is, and how many share the machine.
+fn seat(job: &Job) -> (bool, usize, u64) {
+    match job.purpose {
+        Purpose::Watch { slot, sharing, .. } => (true, slot, sharing as u64),
+        Purpose::Check => (true, 0, 1),
+        Purpose::Eval => (false, 0, 1),
+    }
+}
+
+fn plan(job: &Job, spec: &Spec, sizes: &Sizes, chosen: &Chosen) -> Result<Plan> {
+    let Sizes { windows, generated, others } = sizes;
+    let (beside_trainer, _, sharing) = seat(job);
     // Beside a trainer, half of what is free is left for it to grow into.
     let free = chosen.free_bytes.unwrap_or_else(resources::free_memory);
     let own_budget = if beside_trainer { free / 2 / sharing } else { free / 10 * 9 };
@@ -52,15 +90,7 @@ pub fn settle(job: &Job, spec: &Spec, sizes: &Sizes, setup: &mut Setup) -> Resul
         generated_tokens: others.iter().map(|other| other.1).fold(generated.iter().map(held).sum(), usize::max),
         budget: job.settings.memory_limit.map_or(own_budget, |limit| limit.0),
     };
-    let plan =
-        Plan::new(spec, chosen.adapter.is_none(), demand).with_context(|| job.model.path.display().to_string())?;
-    setup.model = format!("{}, {} parameters in {} layers", spec.family, count(spec.parameters()), spec.layers.len());
-    setup.device = if chosen.adapter.is_some() { "gpu" } else { "cpu" }.into();
-    (setup.adapter, setup.device_reason, setup.precision) =
-        (chosen.adapter.clone(), chosen.reason.clone(), "f32".into());
-    (setup.streamed, setup.memory_bytes) = (plan.streamed, Some(plan.bytes as u64));
-    setup.gpu_is_taken = chosen.gpu_is_taken;
-    Ok((chosen, plan))
+    Plan::new(spec, chosen.adapter.is_none(), demand)
 }
 
 fn count(number: usize) -> String {

@@ -30,6 +30,8 @@ pub struct Cuts {
     pub each: Vec<Cut>,
     /// For each number of cuts from none to all, the tokens that go through the model to score those from nothing.
     costs: Vec<usize>,
+    /// No stage has fewer cuts.
+    least: usize,
 }
 
 /// The windows that score the first so many tokens of a unit.
@@ -48,15 +50,24 @@ fn cost(unit: &[Window], tokens: usize) -> usize {
 }
 
 impl Cuts {
-    /// Each unit is given as its windows.
+    /// Each unit is given as its windows. Two units are the fewest that have a sampling error.
     pub fn new(units: &[Vec<Window>]) -> Self {
+        Self::with_openings(units, &OPENING_TOKENS, 2)
+    }
+
+    /// One cut a unit, for units that have no loss until all of their tokens do.
+    pub fn between_units(units: &[Vec<Window>]) -> Self {
+        Self::with_openings(units, &[], OPENED_UNITS)
+    }
+
+    fn with_openings(units: &[Vec<Window>], openings: &[usize], least: usize) -> Self {
         let length = |unit: usize| units[unit].iter().map(|window| window.targets.len()).sum::<usize>();
         // A sample that is scored whole is in the order of its file, and a long document's windows are in a row.
         let mut order: Vec<_> = (0..units.len()).collect();
         order.sort_by_key(|&unit| xxh3_64(&(unit as u64).to_le_bytes()));
 
         let mut reaches = Vec::new();
-        for tokens in OPENING_TOKENS {
+        for &tokens in openings {
             for &unit in order.iter().take(OPENED_UNITS) {
                 // A later stage goes through a prompt again, so an opening is worth it only if it leaves out more.
                 let reach = tokens.max(units[unit][0].rows[0]);
@@ -65,7 +76,7 @@ impl Cuts {
         }
         reaches.extend(order.iter().map(|&unit| (unit, length(unit))));
 
-        let (mut cuts, mut reached) = (Self { each: Vec::new(), costs: vec![0] }, vec![0; units.len()]);
+        let (mut cuts, mut reached) = (Self { each: Vec::new(), costs: vec![0], least }, vec![0; units.len()]);
         for (unit, reach) in reaches {
             if reach > reached[unit] {
                 cuts.costs.push(cuts.total() + cost(&units[unit], reach) - cost(&units[unit], reached[unit]));
@@ -89,10 +100,10 @@ impl Cuts {
         self.costs.partition_point(|&cost| cost as f64 <= share * self.total() as f64) - 1
     }
 
-    /// For each stage, how many cuts it takes in. Two units are the fewest that have a sampling error.
+    /// For each stage, how many cuts it takes in.
     pub fn ends(&self) -> Vec<usize> {
         let least = LEAST_TOKENS.min(self.total() / LEAST_SHARE) as f64 / self.total() as f64;
-        Stage::all().map(|stage| self.within(stage.share().max(least)).max(2).min(self.each.len())).collect()
+        Stage::all().map(|stage| self.within(stage.share().max(least)).max(self.least).min(self.each.len())).collect()
     }
 }
 

@@ -34,7 +34,9 @@ impl Scoring {
         let begun: Vec<_> = scoring.splits.iter().filter_map(Prepared::begun_in).collect();
         // Some of the splits that made bf16 worth it may be whole by now.
         let tokens = if begun.is_empty() { scoring.tokens() } else { usize::MAX };
-        let may_round = precision == Precision::Auto && begun.iter().all(|&begun| begun == BF16);
+        // A preference loss rests on a difference of sums, in which a rounding that the trial passes can be large.
+        let has_pairs = scoring.splits.iter().any(|split| split.reference().is_some());
+        let may_round = precision == Precision::Auto && !has_pairs && begun.iter().all(|&begun| begun == BF16);
         scoring.use_bf16(may_round && model.gains_by_bf16(tokens));
         scoring
     }

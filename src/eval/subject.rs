@@ -14,6 +14,7 @@ use crate::text::{Tokenizer, tokenizer_files};
 use crate::weights::{self, Tensors};
 use crate::{files, hub};
 
+#[derive(Clone)]
 pub struct Subject {
     pub checkpoint: Checkpoint,
     /// The model that an adapter applies to.
@@ -53,6 +54,12 @@ impl Subject {
             }
         }
         Ok(Self { checkpoint, base, part, config, config_file, notes })
+    }
+
+    /// The model under its adapter, or under the adapters that are to be trained on it.
+    pub fn base_alone(&self, settings: &Settings) -> Option<Self> {
+        let has_base = self.is_adapter(settings) && !self.checkpoint.weights.is_empty();
+        has_base.then(|| Self { part: ModelPart::Base, ..self.clone() })
     }
 
     /// The tensors that make this checkpoint what it is.
@@ -120,13 +127,17 @@ impl Subject {
     }
 }
 
+/// A recorded path starts from the trainer's working directory, which is usually above `origin`, its checkpoint.
+pub(super) fn find_model(name: &Path, origin: &Path, revision: Option<&str>) -> Option<PathBuf> {
+    let mut places = origin.ancestors().chain([Path::new(".")]).map(|folder| folder.join(name));
+    let found = places.find(|place| place.join("config.json").exists() || place.is_file());
+    found.or_else(|| hub::cached(name, revision))
+}
+
 fn find_base(adapter: &Checkpoint, origin: &Path, settings: &Settings) -> Result<PathBuf> {
     let recorded = Path::new(adapter.config["base_model_name_or_path"].as_str().unwrap_or("its base model"));
     let name = settings.base.as_deref().unwrap_or(recorded);
-    // A recorded path starts from the trainer's working directory, which is usually above the checkpoint.
-    let mut places = origin.ancestors().chain([Path::new(".")]).map(|folder| folder.join(name));
-    let found = places.find(|place| place.join("config.json").exists() || place.is_file());
-    found.or_else(|| hub::cached(name, adapter.config["revision"].as_str())).ok_or_else(|| {
+    find_model(name, origin, adapter.config["revision"].as_str()).ok_or_else(|| {
         fault!(
             Unreadable,
             "{} is an adapter on {}, which is neither a model folder nor in the hub cache",

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::{CheckpointRecord, Loss, ProtocolRecord, RunRecord, SampleRecord, SetKey, SetRecord, TaskKey, TaskScore};
 use crate::job::Setup;
 use crate::record::{
-    AnyPath, CheckpointId, Continuation, Decoding, Fingerprint, Logged, Prompt, Protocol, Sample, SampleKey, Sliced,
-    Stamp, TaskResult,
+    AnyPath, CheckpointId, Continuation, Decoding, Fingerprint, Logged, Prompt, Protocol, Recipe, ReferenceScores,
+    Sample, SampleKey, Sliced, Stamp, TaskResult,
 };
 
 /// All that a history is made from.
@@ -49,6 +49,8 @@ pub enum Change {
     Sets(Vec<SetRecord>),
     Tasks(Vec<TaskKey>),
     Sample(SampleKey, Sample),
+    /// In place of any that are shorter, or of another model or other tokens.
+    Reference(Recipe, ReferenceScores),
     /// In place of an earlier part.
     Loss {
         checkpoint: CheckpointId,

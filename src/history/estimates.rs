@@ -4,11 +4,13 @@
 //! beside a deeper one. It is compared with a deeper result on the text that they share, and shown as that result moved
 //! by the same proportion. Near the best, where decisions are made, that result is the best. Further off it is the
 //! nearest, since a large change is not the same on all text: a model that memorises gains most on openings.
+//!
+//! A preference loss may be near zero on a few pairs, so it is moved by the same difference instead, and always by the best.
 
 use std::collections::BTreeMap;
 
 use super::Loss;
-use crate::record::{CheckpointId, Figures, Protocol, Stage};
+use crate::record::{CheckpointId, Figures, Preference, Protocol, Stage};
 use crate::stats;
 
 /// Within this share of the best, a loss is placed by the best.
@@ -20,6 +22,7 @@ const UNSURE_MOVE: f64 = 0.5;
 /// A loss that shallower ones can be placed by, with what it is shown as.
 struct Reference<'a> {
     stage_losses: &'a [f64],
+    stage_preferences: &'a [Preference],
     figures: Figures,
     is_superseded: bool,
 }
@@ -47,7 +50,10 @@ pub fn estimate(
                 let figures = match (loss.part.as_deref(), best) {
                     (None, _) => Some(loss.figures.clone()),
                     (Some(own), _) if !own.loss.is_finite() => Some(own.clone()),
-                    (Some(own), Some(best)) => Some(place(own, stage, best, &deeper)),
+                    (Some(own), Some(best)) => Some(Figures {
+                        preference: place_preference(own, stage, &deeper),
+                        ..place(own, stage, best, &deeper)
+                    }),
                     (Some(own), None) => (!has_whole).then(|| own.clone()),
                 };
                 if loss.part.is_some() {
@@ -56,6 +62,7 @@ pub fn estimate(
                 if let Some(figures) = figures.filter(|_| can_be_compared_with(loss)) {
                     references.push(Reference {
                         stage_losses: &loss.stage_losses,
+                        stage_preferences: &loss.stage_preferences,
                         figures,
                         is_superseded: is_superseded(id),
                     });
@@ -77,6 +84,25 @@ fn place(own: &Figures, stage: usize, best: &Reference, deeper: &[Reference]) ->
     let (by_best, by_nearest) = (by(best), by(nearest));
     let are_on_one_side = (by_best.loss > best.figures.loss) == (by_nearest.loss > best.figures.loss);
     if distance(best) > NEAR_THE_BEST && are_on_one_side { by_nearest } else { by_best }
+}
+
+fn place_preference(figures: &Figures, stage: usize, deeper: &[Reference]) -> Option<Preference> {
+    let own = figures.preference?;
+    let sound = deeper.iter().filter(|reference| reference.figures.deciding_loss().is_finite());
+    let best = sound.min_by(|a, b| {
+        a.is_superseded.cmp(&b.is_superseded).then(a.figures.deciding_loss().total_cmp(&b.figures.deciding_loss()))
+    });
+    let Some(best) = best.filter(|_| own.loss.is_finite()) else { return Some(own) };
+    let (shown, shared) = (best.figures.preference?, best.stage_preferences[stage]);
+    let unscored = own.loss_margin.map(|margin| margin * (1.0 - figures.share).sqrt());
+    // A difference on a few pairs must not take it below zero, where most of these losses cannot go.
+    let floor = if own.loss.min(shown.loss) < 0.0 { f64::NEG_INFINITY } else { 0.0 };
+    Some(Preference {
+        loss: (shown.loss + own.loss - shared.loss).max(floor),
+        accuracy: (shown.accuracy + own.accuracy - shared.accuracy).clamp(0.0, 1.0),
+        reward_margin: shown.reward_margin + own.reward_margin - shared.reward_margin,
+        loss_margin: shown.loss_margin.zip(unscored).map(|(theirs, unscored)| theirs.hypot(unscored)),
+    })
 }
 
 /// A loss from before there were stages has none.
@@ -128,6 +154,7 @@ mod tests {
             part: whole.is_none().then(|| figures.clone().into()),
             figures,
             stage_losses: vec![on_openings; whole.map_or(1, |_| Stage::WHOLE.0 + 1)],
+            stage_preferences: Vec::new(),
             device: String::new(),
             precision: String::new(),
         }
@@ -146,6 +173,23 @@ mod tests {
         assert!((alone.loss - 3.78).abs() < 1.5 * alone.loss_margin.unwrap(), "{alone:?}");
         let beside = shown(vec![part, memorised, near]);
         assert!((beside.loss - 3.78).abs() < beside.loss_margin.unwrap().min(0.05), "{beside:?}");
+    }
+
+    #[test]
+    fn a_preference_loss_is_moved_by_its_difference_from_the_best_on_shared_pairs() {
+        let with = |mut loss: Loss, on_first_pairs: f64, so_far: f64| {
+            let of = |loss: f64| Preference { loss, accuracy: 1.0 - loss, reward_margin: -loss, loss_margin: None };
+            loss.stage_preferences = vec![of(on_first_pairs); loss.stage_losses.len()];
+            loss.figures.preference = Some(of(so_far));
+            loss.part = loss.part.map(|_| loss.figures.clone().into());
+            loss
+        };
+        // The first pairs are easy, and the cross-entropy is lowest where the preference loss is not.
+        let (best, other) = (with(loss(3.0, Some(3.0)), 0.01, 0.4), with(loss(2.0, Some(2.0)), 0.5, 0.6));
+        let found = shown(vec![with(loss(2.0, None), 0.03, 0.03), best, other]).preference.unwrap();
+        for (found, expected) in [(found.loss, 0.42), (found.accuracy, 0.58), (found.reward_margin, -0.42)] {
+            assert!((found - expected).abs() < 1e-9, "{found} is not {expected}");
+        }
     }
 
     #[test]

@@ -20,23 +20,27 @@ impl History {
     /// What the entries since the checkpoint before come to.
     pub fn logged_up_to(&self, step: u64) -> Logged {
         let previous = self.order[..self.position(step)].last().map_or(Unbounded, |&(step, _)| Excluded(step));
-        let entries: Vec<_> = self.log.range((previous, Included(step))).map(|(_, entry)| *entry).collect();
-        Logged::summary(step, &entries)
+        Logged::summary(step, self.log.range((previous, Included(step))).map(|(_, entry)| entry))
     }
 
     /// Takes from a checkpoint's log whatever the curve's lacks; from a superseded one's, also what differs from it.
     pub fn add_log(&mut self, checkpoint: CheckpointId, whole: &[Logged]) {
         let (step, superseded) = (self[checkpoint].step, self[checkpoint].superseded);
         let is_new = |entry: &&Logged| self.log.get(&entry.step).is_none_or(|known| superseded && known != *entry);
-        let news: Vec<_> = whole.iter().filter(is_new).copied().collect();
-        let Some(first) = news.first().map(|entry| entry.step) else { return };
+        let Some(first) = whole.iter().find(is_new).map(|entry| entry.step) else { return };
         let mut own = self.logs.remove(&checkpoint).unwrap_or_default();
-        own.extend(&news);
-        own.sort_by_key(|entry| entry.step);
+        let known = own.len();
+        own.extend(whole.iter().filter(is_new));
+        own.shrink_to_fit();
+        if !superseded {
+            self.log.extend(own[known..].iter().map(|entry| (entry.step, *entry)));
+        }
+        if !own.is_sorted_by_key(|entry| entry.step) {
+            own.sort_by_key(|entry| entry.step);
+        }
         self.changes.push(Change::Log(checkpoint, own.clone()));
         self.logs.insert(checkpoint, own);
         if !superseded {
-            self.log.extend(news.into_iter().map(|entry| (entry.step, entry)));
             self.note_change_at(first);
             self.update_trainer_figures(first, step);
         }

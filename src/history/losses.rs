@@ -8,7 +8,8 @@ use super::{Change, History, estimates};
 use crate::config::Split;
 use crate::job::Setup;
 use crate::record::{
-    AnyPath, BF16, CheckpointId, Figures, Overlap, Protocol, Recipe, Sample, SampleKey, Scored, Stage, Stamp, TRAIN,
+    AnyPath, BF16, CheckpointId, Figures, Overlap, Preference, Protocol, Quantity, Recipe, Sample, SampleKey, Scored,
+    Stage, Stamp, TRAIN,
 };
 use crate::stats;
 
@@ -43,6 +44,8 @@ pub struct Loss {
     pub part: Option<Box<Figures>>,
     /// The loss on the text of each stage that it has reached.
     pub stage_losses: Vec<f64>,
+    /// Likewise, if it has a preference loss.
+    pub stage_preferences: Vec<Preference>,
     pub device: String,
     pub precision: String,
 }
@@ -52,13 +55,29 @@ impl Loss {
         if self.part.is_some() { Stage(self.stage_losses.len() - 1) } else { Stage::WHOLE }
     }
 
-    /// Both losses on the most text that they share.
+    /// Both deciding losses on the most text that they share.
     pub fn on_shared_text(&self, other: &Self) -> Option<[f64; 2]> {
         match self.stage().min(other.stage()) {
             _ if self.protocol != other.protocol => None,
-            Stage::WHOLE => Some([self.figures.loss, other.figures.loss]),
-            Stage(stage) => Some([*self.stage_losses.get(stage)?, *other.stage_losses.get(stage)?]),
+            Stage::WHOLE => Some([self.deciding(), other.deciding()]),
+            stage => Some([self.deciding_at(stage)?, other.deciding_at(stage)?]),
         }
+    }
+
+    /// The loss by which it is judged and ranked.
+    pub fn deciding(&self) -> f64 {
+        self.figures.deciding_loss()
+    }
+
+    fn deciding_at(&self, Stage(stage): Stage) -> Option<f64> {
+        self.stage_preferences.get(stage).map(|preference| preference.loss).or(self.stage_losses.get(stage).copied())
+    }
+
+    /// What its deciding loss would be shown as, were it placed by `other` alone.
+    pub fn placed_by(&self, other: &Self) -> Option<f64> {
+        let [own, theirs] = self.on_shared_text(other)?;
+        let is_preference = self.figures.preference.is_some();
+        Some(if is_preference { other.deciding() + own - theirs } else { other.deciding() * (own / theirs) })
     }
 }
 
@@ -67,6 +86,7 @@ pub struct ProtocolRecord {
     pub text_hash: String,
     pub context: u64,
     pub chance_loss: f64,
+    pub quantity: Quantity,
 }
 
 /// What is known of a sample without its text.
@@ -111,8 +131,9 @@ impl Filed {
             return changed;
         }
         for (id, figures) in estimates::estimate(&self.by_checkpoint, is_superseded) {
-            let before = self.get(id).map(|loss| loss.figures.loss.to_bits());
-            changed.extend((before != figures.as_ref().map(|figures| figures.loss.to_bits())).then_some(id));
+            let losses = |figures: &Figures| [figures.loss, figures.deciding_loss()].map(f64::to_bits);
+            let before = self.get(id).map(|loss| losses(&loss.figures));
+            changed.extend((before != figures.as_ref().map(losses)).then_some(id));
             self.hidden.remove(&id);
             match figures {
                 Some(figures) => self.by_checkpoint.get_mut(&id).expect("it is filed").figures = figures,
@@ -129,6 +150,8 @@ pub struct Curve<'a> {
     pub set: &'a SetRecord,
     /// That of the highest step.
     pub protocol: Option<Protocol>,
+    /// Of its deciding losses; cross-entropy while it has none.
+    pub quantity: Quantity,
     filed: Option<&'a Filed>,
 }
 
@@ -171,7 +194,9 @@ impl History {
     pub fn curve<'a>(&'a self, set: &'a SetRecord) -> Curve<'a> {
         let filed = self.losses.get(&set.key);
         let latest = filed.and_then(|filed| self.order.iter().rev().find_map(|(_, id)| filed.by_checkpoint.get(id)));
-        Curve { set, protocol: latest.map(|loss| loss.protocol), filed }
+        let protocol = latest.map(|loss| loss.protocol);
+        let about = protocol.and_then(|protocol| self.protocol(protocol));
+        Curve { set, protocol, quantity: about.map_or(Quantity::CrossEntropy, |about| about.quantity), filed }
     }
 
     pub fn curves(&self) -> Vec<Curve<'_>> {
@@ -183,8 +208,16 @@ impl History {
         self.sets.first().filter(|set| set.key.name != TRAIN).map(|set| self.curve(set))
     }
 
+    /// None if its losses are not of the kind that decides.
     pub fn training_curve(&self) -> Option<Curve<'_>> {
-        self.sets.last().filter(|set| set.key.name == TRAIN).map(|set| self.curve(set))
+        let train = self.sets.last().filter(|set| set.key.name == TRAIN).map(|set| self.curve(set))?;
+        let is_other_kind = |val: Curve| val.protocol.and(train.protocol).is_some() && val.quantity != train.quantity;
+        (!self.deciding_curve().is_some_and(is_other_kind)).then_some(train)
+    }
+
+    /// What the verdict's validation losses are of.
+    pub fn deciding_quantity(&self) -> Quantity {
+        self.deciding_curve().map_or(Quantity::Logged, |curve| curve.quantity)
     }
 
     /// Under any protocol.
@@ -207,10 +240,9 @@ impl History {
         let is_retired = |key: &SetKey| key.name != TRAIN && self.sets.iter().all(|set| set.key != *key);
         self.losses.iter().filter(|(key, _)| is_retired(key)).any(|(_, filed)| {
             filed.get(checkpoint).filter(|own| !is_whole_under(own.protocol)).is_some_and(|own| {
-                let is_far_better = |other: &Loss| {
-                    other.protocol == own.protocol && other.figures.loss * (1.0 + share) < own.figures.loss
-                };
-                own.figures.loss.is_finite() && !filed.by_checkpoint.values().any(is_far_better)
+                let is_far_better =
+                    |other: &Loss| other.protocol == own.protocol && other.deciding() * (1.0 + share) < own.deciding();
+                own.deciding().is_finite() && !filed.by_checkpoint.values().any(is_far_better)
             })
         })
     }
@@ -265,6 +297,7 @@ impl History {
             part: (scored.sliced.stage() < Some(Stage::WHOLE)).then(|| figures.clone().into()),
             figures,
             stage_losses: scored.sliced.losses(),
+            stage_preferences: stats::stage_preferences(&scored.sliced),
             device: setup.device_name(),
             precision: scored.precision,
         };
@@ -272,6 +305,7 @@ impl History {
             text_hash: scored.text_hash,
             context: scored.context as u64,
             chance_loss: setup.chance_loss,
+            quantity: scored.quantity,
         };
         self.protocols.insert(loss.protocol, about.clone());
         self.losses.entry(set.key.clone()).or_default().insert(checkpoint, loss.clone());

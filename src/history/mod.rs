@@ -210,7 +210,7 @@ impl History {
     /// The loss that decides the verdict: ours, else the trainer's.
     pub fn deciding_loss(&self, checkpoint: CheckpointId) -> Option<f64> {
         match self.deciding_curve() {
-            Some(curve) => curve.get(checkpoint).map(|loss| loss.figures.loss),
+            Some(curve) => curve.get(checkpoint).map(Loss::deciding),
             None if self[checkpoint].superseded => None,
             None => self.logged_up_to(self[checkpoint].step).validation(),
         }

@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::SetRecord;
 use crate::fault::Fault;
-use crate::record::{AnyPath, Architecture, CheckpointId, Facts, Fingerprint, RunId, State, TrainerSettings, digest};
+use crate::record::{
+    AnyPath, Architecture, CheckpointId, Facts, Fingerprint, Preference, RunId, State, TrainerSettings, digest,
+};
 
 pub const NOTHING_SCORED: &str = "no checkpoint has been scored yet";
 
@@ -82,7 +84,7 @@ pub struct Conditions {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Underway {
     pub step: u64,
-    /// `queued`, `loading`, `sampling`, `scoring`, `deepening`, `generating` or a task's name.
+    /// `queued`, `loading`, `sampling`, `referencing`, `scoring`, `deepening`, `generating` or a task's name.
     pub doing: String,
     /// How far it is to the next result, as a share of 1, and the Unix time at which that is expected.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -221,6 +223,9 @@ pub struct Notice {
     pub val_loss: Option<f64>,
     pub best_step: Option<u64>,
     pub best_loss: Option<f64>,
+    /// Of the two checkpoints, if those losses are our preference losses.
+    pub preference: Option<Preference>,
+    pub best_preference: Option<Preference>,
     /// How much of the sample both of those losses rest on.
     pub share: Option<f64>,
     /// The steps that the rest of the sample may yet show to be better than the best.

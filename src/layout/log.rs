@@ -1,15 +1,21 @@
 //! A trainer's own record of its losses: a Trainer state, a CSV, or nanoGPT's or nanochat's console output.
 
 use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::Result;
 use regex::Regex;
 
-use super::{MAX_STEP, hf};
+use super::objective::Keys;
+use super::trainer_state::read_trainer_state;
+use super::{MAX_STEP, hf, trainer};
 use crate::fault::{fault, refuse};
 use crate::files;
-use crate::record::Logged;
+use crate::record::{Logged, Objective};
+
+/// The kind of log is told from this much of it.
+const HEAD_BYTES: u64 = 1 << 20;
 
 /// Column names, best first, in lower case with `_` for any separator.
 const STEP_COLUMNS: [&str; 7] =
@@ -22,6 +28,7 @@ pub struct Log {
     pub rows: Vec<Logged>,
     /// Whether the training loss was measured as the validation loss was, and not along the way.
     pub rescored_train: bool,
+    pub objective: Objective,
 }
 
 pub fn read_log(path: &Path) -> Result<Log> {
@@ -35,17 +42,20 @@ pub fn read_log(path: &Path) -> Result<Log> {
         path.to_owned()
     };
     // A console log may hold any bytes, in progress bars and samples.
-    let mut bytes = Vec::new();
-    std::io::Read::read_to_end(&mut files::decoded(&files::read_bytes(path)?[..]), &mut bytes)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let is_state = text.trim_start().starts_with('{')
-        && (text.contains("\"log_history\"") || files::name(path).ends_with(".json"));
-    let (written, rescored_train) =
-        match is_state.then(|| super::trainer_state::read_trainer_state(path)).transpose()? {
-            Some(state) => (state.logged, false),
-            None => table(&text, path)?.map_or_else(|| console(&text), |rows| (rows, false)),
-        };
-    if written.is_empty() {
+    let mut head = Vec::new();
+    files::decoded(files::open(path)?).take(HEAD_BYTES).read_to_end(&mut head)?;
+    let is_state = head.trim_ascii_start().starts_with(b"{")
+        && (memchr::memmem::find(&head, b"\"log_history\"").is_some() || files::name(path).ends_with(".json"));
+    let mut log = if is_state {
+        let state = read_trainer_state(path)?;
+        let objective = trainer::recorded_objective(files::parent(path)).unwrap_or(state.objective);
+        Log { rows: state.logged, rescored_train: false, objective }
+    } else if let Some(header) = Header::find(&head) {
+        table(&header, path)?
+    } else {
+        console(path)?
+    };
+    if log.rows.is_empty() && log.objective == Objective::CrossEntropy {
         refuse!(
             Corrupt,
             "{} holds no losses",
@@ -53,7 +63,17 @@ pub fn read_log(path: &Path) -> Result<Log> {
             advice = "give a trainer_state.json, a CSV with step, train_loss and val_loss, or nanoGPT's or nanochat's output"
         );
     }
-    Ok(Log { rows: in_order(written), rescored_train })
+    log.rows = in_order(log.rows);
+    Ok(log)
+}
+
+/// A line or a cell is held whole, so the file has a limit.
+fn open_text(path: &Path) -> Result<impl BufRead> {
+    let file = files::open(path)?;
+    if file.metadata()?.len() > files::MAX_FILE_BYTES {
+        refuse!(Unsupported, "{} is over the limit of 128 MiB for this kind of file", path.display());
+    }
+    Ok(BufReader::new(files::decoded(file)))
 }
 
 /// An earlier step that comes again with another value is a resume, which undoes all from there up.
@@ -77,30 +97,54 @@ fn in_order(written: Vec<Logged>) -> Vec<Logged> {
     steps.into_values().collect()
 }
 
-/// None if no line near the top names the columns.
-fn table(text: &str, path: &Path) -> Result<Option<Vec<Logged>>> {
-    let plain = |name: &str| name.trim().trim_matches('"').to_lowercase().replace([' ', '/', '-'], "_");
-    let header = text
-        .split_inclusive(['\n', '\r'])
-        .scan(0, |end, line| Some((std::mem::replace(end, *end + line.len()), line)))
-        .take(20)
-        .find_map(|(start, line)| {
-            let delimiter = files::delimiter(line.as_bytes())?;
-            let names: Vec<_> = line.split(char::from(delimiter)).map(plain).collect();
-            let column = |known: &[&str]| known.iter().find_map(|known| names.iter().position(|name| name == known));
-            Some((start, delimiter, names.len(), column(&STEP_COLUMNS)?, column(&TRAIN_COLUMNS), column(&VAL_COLUMNS)))
-        });
-    let Some((start, delimiter, width, step, train, val)) = header else { return Ok(None) };
+fn plain(name: &str) -> String {
+    name.trim().trim_matches('"').to_lowercase().replace([' ', '/', '-'], "_")
+}
+
+/// The line of a table that names its columns.
+struct Header {
+    /// The bytes and the lines before it.
+    start: u64,
+    above: u64,
+    delimiter: u8,
+    names: Vec<String>,
+    step: usize,
+}
+
+impl Header {
+    /// None if no line near the top is one.
+    fn find(head: &[u8]) -> Option<Self> {
+        let mut start = 0;
+        for line in head.split_inclusive(|byte| b"\n\r".contains(byte)).take(20) {
+            if let Some(delimiter) = files::delimiter(line) {
+                let names: Vec<_> = String::from_utf8_lossy(line).split(char::from(delimiter)).map(plain).collect();
+                if let Some(step) = column(&names, &STEP_COLUMNS) {
+                    let above = memchr::memchr_iter(b'\n', &head[..start]).count() as u64;
+                    return Some(Self { start: start as u64, above, delimiter, names, step });
+                }
+            }
+            start += line.len();
+        }
+        None
+    }
+}
+
+fn column(names: &[String], known: &[&str]) -> Option<usize> {
+    known.iter().find_map(|known| names.iter().position(|name| name == known))
+}
+
+fn table(header: &Header, path: &Path) -> Result<Log> {
+    let Header { start, above, delimiter, ref names, step } = *header;
+    let (width, train, val) = (names.len(), column(names, &TRAIN_COLUMNS), column(names, &VAL_COLUMNS));
+    let mut text = open_text(path)?;
+    std::io::copy(&mut text.by_ref().take(start), &mut std::io::sink())?;
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).trim(csv::Trim::All).from_reader(text);
     let mut rows = Vec::new();
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(delimiter)
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .from_reader(&text.as_bytes()[start..]);
-    let above = text[..start].lines().count() as u64;
-    for record in reader.records() {
+    for record in reader.byte_records() {
         let record = record.map_err(|error| fault!(Corrupt, "{}: {error}", path.display()))?;
         let line = above + record.position().map_or(0, csv::Position::line);
+        let record = csv::StringRecord::from_byte_record_lossy(record);
         let wrong = |what: String| fault!(Corrupt, "{}, line {line}: {what}", path.display());
         if record.iter().skip(width).any(|cell| !cell.is_empty()) {
             return Err(wrong(
@@ -134,10 +178,14 @@ fn table(text: &str, path: &Path) -> Result<Option<Vec<Logged>>> {
             as u64;
         rows.push(Logged { step, train_loss: loss(train)?, val_loss: loss(val)?, val_bpb: None });
     }
-    Ok(Some(rows))
+    let mut keys = Keys::default();
+    for name in names {
+        keys.note(name);
+    }
+    Ok(Log { objective: keys.objective(&rows), rows, rescored_train: false })
 }
 
-fn console(text: &str) -> (Vec<Logged>, bool) {
+fn console(path: &Path) -> Result<Log> {
     const NUMBER: &str = r"-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)";
     let forms = [
         format!(r"step +(?<step>\d+): train loss (?<train>{NUMBER}), val loss (?<val>{NUMBER})"),
@@ -157,5 +205,12 @@ fn console(text: &str) -> (Vec<Logged>, bool) {
             val_bpb: number("bpb"),
         })
     };
-    (text.split(['\n', '\r']).filter_map(row).collect(), forms[0].is_match(text))
+    let (mut rows, mut rescored_train) = (Vec::new(), false);
+    for line in open_text(path)?.split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        rescored_train |= forms[0].is_match(&line);
+        rows.extend(line.split('\r').filter_map(row));
+    }
+    Ok(Log { objective: Keys::default().objective(&rows), rows, rescored_train })
 }

@@ -6,10 +6,15 @@ use anyhow::Result;
 
 use super::hf::{ARGUMENTS, STATE};
 use super::trainer_state::read_trainer_state;
-use super::{Checkpoint, RowSettings, labelled_step};
+use super::{Checkpoint, RowSettings, labelled_step, objective};
 use crate::files;
 use crate::pickle::Archive;
-use crate::record::{Start, TrainerSettings};
+use crate::record::{Objective, Start, TrainerSettings};
+
+/// What the arguments that are saved in this folder say, if that is not cross-entropy.
+pub(super) fn recorded_objective(dir: &Path) -> Option<Objective> {
+    objective::of_arguments(Archive::open(&dir.join(ARGUMENTS)).ok()?.pickle.root())
+}
 
 pub(super) fn describe(dir: &Path, found: &mut Checkpoint) -> Result<()> {
     if dir.join(STATE).exists() {
@@ -17,6 +22,7 @@ pub(super) fn describe(dir: &Path, found: &mut Checkpoint) -> Result<()> {
         found.step = state.step.or(found.step);
         found.facts.last_step = state.last_step;
         found.facts.save_steps = state.save_steps;
+        found.facts.objective = state.objective;
         found.logged = state.logged;
         found.log_file = Some(dir.join(STATE));
         found.spared_step = state.best_step;
@@ -29,6 +35,9 @@ pub(super) fn describe(dir: &Path, found: &mut Checkpoint) -> Result<()> {
             found.start = Start::Fresh(TrainerSettings::of(&arguments.json()));
         }
         found.rows = RowSettings::of(&arguments.json());
+        if let Some(objective) = objective::of_arguments(arguments) {
+            found.facts.objective = objective;
+        }
         let length = ["max_length", "max_seq_length"].iter().find_map(|key| arguments.get(key)?.count());
         found.training_length = length.filter(|&length| length > 0).map(|length| length as usize);
         if arguments.get("save_strategy").and_then(|strategy| strategy.argument(0)?.str()) == Some("best") {

@@ -3,6 +3,8 @@
 mod document;
 mod generation;
 mod identity;
+mod objective;
+mod preference;
 mod sample;
 mod stages;
 mod task;
@@ -18,6 +20,8 @@ pub use generation::*;
 pub use identity::{
     Architecture, ContentHash, Fingerprint, Protocol, Recipe, SampleKey, Series, Stamp, TrainerSettings, digest,
 };
+pub use objective::{Caveat, Method, Objective, Quantity};
+pub use preference::{Divergence, DpoLoss, LossType, PairNats, PairScore, Preference, ReferenceScores};
 pub use sample::*;
 pub use stages::{Slice, Sliced, Slicing, Stage, reals};
 pub use task::{Baseline, Measure, Measures, Outcome, Question, TaskFigures, TaskResult};
@@ -103,6 +107,7 @@ pub struct Scored {
     /// Equal for two results exactly when the text was the same, whatever the tokenizer.
     pub text_hash: String,
     pub context: usize,
+    pub quantity: Quantity,
     pub precision: String,
     pub sliced: Sliced,
 }
@@ -132,6 +137,16 @@ pub struct Figures {
     pub bpb_margin: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bpc_margin: Option<f64>,
+    /// For pairs that have a reference. The other figures are then those of the chosen replies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preference: Option<Preference>,
+}
+
+impl Figures {
+    /// The loss by which checkpoints are judged and ranked.
+    pub fn deciding_loss(&self) -> f64 {
+        self.preference.map_or(self.loss, |preference| preference.loss)
+    }
 }
 
 /// A share as a percentage that is never 0 or 100 unless it is.
@@ -169,10 +184,14 @@ impl Logged {
     }
 
     /// What the rows since the previous checkpoint come to: the mean training loss and the latest validation figures.
-    pub fn summary(step: u64, rows: &[Self]) -> Self {
+    pub fn summary<'a>(
+        step: u64,
+        rows: impl IntoIterator<Item = &'a Self, IntoIter: DoubleEndedIterator + Clone>,
+    ) -> Self {
+        let rows = rows.into_iter();
         let (sum, count) =
-            rows.iter().filter_map(|row| row.train_loss).fold((0.0, 0), |(sum, count), loss| (sum + loss, count + 1));
-        let latest = |figure: fn(&Self) -> Option<f64>| rows.iter().rev().find_map(figure);
+            rows.clone().filter_map(|row| row.train_loss).fold((0.0, 0), |(sum, count), loss| (sum + loss, count + 1));
+        let latest = |figure: fn(&Self) -> Option<f64>| rows.clone().rev().find_map(figure);
         Self {
             step,
             train_loss: (count > 0).then(|| sum / f64::from(count)),
@@ -198,6 +217,7 @@ pub struct Facts {
     pub adapter: bool,
     /// Whether the trainer says that this stage tunes for chat.
     pub chat_tuned: bool,
+    pub objective: Objective,
 }
 
 /// How the trainer that saved a checkpoint had been started.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Unit;
+use super::{PairScore, Unit};
 
 /// How far a checkpoint has been scored. Each stage has about twice the text of the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,6 +50,8 @@ pub struct Sliced {
     pub slicing: Slicing,
     #[serde(deserialize_with = "reals")]
     pub nats: Vec<f64>,
+    /// One for each of `nats` if there is a preference loss. A slice is then a whole pair, and counts its chosen reply.
+    pub pairs: Vec<PairScore>,
 }
 
 /// Reads back numbers that JSON may have written as `null` because they were not finite.
@@ -91,6 +93,22 @@ impl Sliced {
 
     pub fn units(&self, stage: Stage) -> Vec<Unit> {
         self.slicing.units(self.nats_of(stage).iter().copied())
+    }
+
+    /// Empty if there is no preference loss.
+    pub fn pairs_of(&self, stage: Stage) -> &[PairScore] {
+        self.pairs.get(..self.slicing.ends[stage.0]).unwrap_or_default()
+    }
+
+    /// The preference loss of each pair, as a unit of one token.
+    pub fn pair_units(&self, stage: Stage) -> Vec<Unit> {
+        let unit = |(slice, pair): (&Slice, &PairScore)| Unit {
+            document: slice.document,
+            nats: pair.loss,
+            tokens: 1,
+            ..Unit::default()
+        };
+        self.slicing.slices.iter().zip(self.pairs_of(stage)).map(unit).collect()
     }
 
     /// The loss on the text of each complete stage.

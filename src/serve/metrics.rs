@@ -113,6 +113,26 @@ fn latest(out: &mut Families, run: &Run) {
             figures.share,
         );
         out.gauge("loss_margin_nats", "95% half-width of the latest loss.", labels, figures.loss_margin);
+        if let Some(preference) = figures.preference {
+            out.gauge(
+                "preference_loss",
+                "Latest loss on preference pairs, against the reference.",
+                labels,
+                preference.loss,
+            );
+            out.gauge(
+                "preference_accuracy_ratio",
+                "Share of those pairs whose chosen reply has the higher reward.",
+                labels,
+                preference.accuracy,
+            );
+            out.gauge(
+                "preference_reward_margin",
+                "Mean reward of their chosen replies over the rejected ones.",
+                labels,
+                preference.reward_margin,
+            );
+        }
     }
     let logged = checkpoint.trainer.unwrap_or_default();
     for (split, loss) in [("train", logged.train_loss), ("val", logged.val_loss)] {
@@ -157,6 +177,7 @@ fn curves(out: &mut Families, entry: &Entry) {
         let labels = &[("run", entry.run.summary.name.as_str()), ("split", split), ("step", &step)];
         out.gauge("curve_loss_nats", "Loss at one step, for at most 200 steps.", labels, point.loss);
         out.gauge("curve_loss_bpb", "Bits per byte at the same steps.", labels, point.bpb);
+        out.gauge("curve_preference_loss", "Preference loss at the same steps.", labels, point.preference_loss);
         let share = Some(point.share).filter(|&share| share < 1.0);
         out.gauge(
             "curve_scored_ratio",

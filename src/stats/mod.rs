@@ -1,5 +1,6 @@
 //! Losses and their sampling error. Tokens of one document are correlated, so the unit is the document.
 
+pub mod preference;
 mod ranks;
 pub mod tasks;
 pub mod texts;
@@ -8,7 +9,7 @@ use std::f64::consts::LN_2;
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
-use crate::record::{Figures, Sliced, Unit};
+use crate::record::{Figures, Preference, Sliced, Stage, Unit};
 
 /// A total over a total, with its standard error.
 #[derive(Clone, Copy, Debug)]
@@ -72,13 +73,20 @@ pub fn figures(units: &[Unit]) -> Figures {
         perplexity_margin: loss.margin().map(|margin| perplexity_margin(loss.value, margin)),
         bpb_margin: bpb.margin(),
         bpc_margin: bpc.margin(),
+        preference: None,
     }
 }
 
 /// Of the last stage that is complete, or of the whole.
 pub fn figures_so_far(sliced: &Sliced) -> Option<Figures> {
     let stage = sliced.stage()?;
-    Some(Figures { share: sliced.slicing.share(stage), ..figures(&sliced.units(stage)) })
+    let preference = preference::figures(sliced.pairs_of(stage));
+    Some(Figures { share: sliced.slicing.share(stage), preference, ..figures(&sliced.units(stage)) })
+}
+
+/// On the pairs of each complete stage; none if there is no preference loss.
+pub fn stage_preferences(sliced: &Sliced) -> Vec<Preference> {
+    Stage::all().map_while(|stage| preference::figures(sliced.pairs_of(stage))).collect()
 }
 
 /// Half the width of the loss's interval once both ends are turned into perplexities.

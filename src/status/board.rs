@@ -28,6 +28,7 @@ pub struct CurvePoint {
     pub set: usize,
     pub loss: f64,
     pub bpb: f64,
+    pub preference_loss: Option<f64>,
     pub share: f64,
 }
 
@@ -67,6 +68,7 @@ fn thinned(history: &History) -> Vec<CurvePoint> {
                 set,
                 loss: figures.loss,
                 bpb: figures.bpb,
+                preference_loss: figures.preference.map(|preference| preference.loss),
                 share: figures.share,
             }));
         }

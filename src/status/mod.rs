@@ -65,6 +65,8 @@ pub struct Summary {
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// `cross_entropy`, `dpo` or `other`, which is what the trainer's own losses are of.
+    pub objective: &'static str,
     pub verdict: State,
     pub reason: String,
     /// Whether the verdict is that of the trainer's own validation losses, since ours lag or are missing.
@@ -179,6 +181,7 @@ impl Summary {
             name: run.name.clone(),
             path: run.folder.display().to_string(),
             group: conditions.group.clone(),
+            objective: run.facts.objective.label(),
             verdict: run.verdict,
             reason: run.reason.clone(),
             by_trainer_log: conditions.log_stands_in
@@ -252,7 +255,7 @@ impl Run {
     /// The loss that decides the verdict: ours, else the trainer's.
     pub fn deciding_loss(&self, checkpoint: &Checkpoint) -> Option<f64> {
         match self.sets.first().filter(|set| set.name != crate::record::TRAIN) {
-            Some(set) => checkpoint.splits.get(&set.name).map(|figures| figures.loss),
+            Some(set) => checkpoint.splits.get(&set.name).map(Figures::deciding_loss),
             None => checkpoint.trainer?.val_loss,
         }
     }

@@ -2,6 +2,7 @@
 
 use super::{Summary, cross_check, overlap_note};
 use crate::history::{CheckpointKind, CopyRole, Curve, History, TaskScores, WITHHELD};
+use crate::record::Quantity;
 
 pub(super) fn about(history: &History, summary: &Summary, curves: &[Curve], tasks: &TaskScores) -> Vec<String> {
     let conditions = &history.run.conditions;
@@ -68,11 +69,20 @@ fn about_curve(history: &History, curve: &Curve, is_first: bool) -> Vec<String> 
     let losses = || history.on_curve().rev().filter_map(|one| Some((one, curve.get(one.id)?)));
     let checked = losses().find(|(_, loss)| loss.part.is_none()).or_else(|| losses().next());
     if let Some((checkpoint, loss)) = checked.filter(|_| is_first) {
-        notes.extend(cross_check(name, &loss.figures, &checkpoint.trainer, about.chance_loss));
+        let objective = &history.run.facts.objective;
+        notes.extend(cross_check(
+            name,
+            &loss.figures,
+            curve.quantity,
+            &checkpoint.trainer,
+            objective,
+            about.chance_loss,
+        ));
     }
     let left_off = curve.left_off().filter(|&id| !history[id].superseded).count();
     if left_off > 0 {
-        notes.push(format!("{left_off} results on {name} used another tokenizer, template or context than the latest, and are kept off the curve."));
+        let others = if curve.quantity == Quantity::CrossEntropy { "" } else { "reference, beta, " };
+        notes.push(format!("{left_off} results on {name} used another {others}tokenizer, template or context than the latest, and are kept off the curve."));
     }
     notes
 }

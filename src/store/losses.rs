@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rusqlite::params;
 
 use super::Store;
-use super::columns::{Columns, Json, Reals};
+use super::columns::{Columns, Json, Named, Reals};
 use super::stages::StageRow;
 use crate::history::{Loss, ProtocolRecord, SampleRecord, SetKey};
 use crate::record::{
@@ -52,15 +52,16 @@ impl Store {
         let shape: Vec<_> =
             units.iter().map(|unit| (unit.document, unit.tokens, unit.bytes, unit.characters)).collect();
         let sql =
-            "INSERT INTO protocols SELECT ?1, id, ?2, ?3, ?4, ?5, ?6 FROM samples WHERE run_id = ?7 AND sample_key = ?8
+            "INSERT INTO protocols SELECT ?1, id, ?2, ?3, ?4, ?5, ?6, ?9 FROM samples WHERE run_id = ?7 AND sample_key = ?8
                    ON CONFLICT DO UPDATE SET slicing = ?6";
         let (context, chance_loss) = (about.context as i64, about.chance_loss);
-        let values = params![protocol, about.text_hash, context, chance_loss, Json(shape), Json(slicing), run, sample];
+        let (shape, slicing, quantity) = (Json(shape), Json(slicing), Named(about.quantity));
+        let values = params![protocol, about.text_hash, context, chance_loss, shape, slicing, run, sample, quantity];
         self.execute(sql, values).map(drop)
     }
 
     pub(super) fn add_loss(&self, checkpoint: CheckpointId, set: &SetKey, loss: &Loss, sliced: &Sliced) -> Result<()> {
-        self.set_stages(checkpoint, set, loss, &sliced.nats)?;
+        self.set_stages(checkpoint, set, loss, sliced)?;
         if loss.part.is_some() {
             return Ok(());
         }
@@ -124,6 +125,7 @@ impl Store {
                 protocol: next.get()?,
                 part: None,
                 stage_losses: Vec::new(),
+                stage_preferences: Vec::new(),
                 figures: Figures {
                     share: 1.0,
                     documents: next.count()?,
@@ -138,6 +140,7 @@ impl Store {
                     perplexity_margin: next.get()?,
                     bpb_margin: next.get()?,
                     bpc_margin: next.get()?,
+                    preference: None,
                 },
                 device: next.get()?,
                 precision: next.get()?,
@@ -145,20 +148,25 @@ impl Store {
             filed.entry(key).or_default().insert(checkpoint, loss);
             Ok(())
         })?;
-        for StageRow { key, checkpoint, stage_losses, part } in self.stages(run)? {
+        for StageRow { key, checkpoint, stage_losses, stage_preferences, part } in self.stages(run)? {
             let losses = filed.entry(key).or_default();
             if let Some((figures, protocol, device, precision)) = part {
                 let part = Some(figures.clone().into());
-                losses.insert(checkpoint, Loss { protocol, figures, part, stage_losses, device, precision });
+                losses.insert(
+                    checkpoint,
+                    Loss { protocol, figures, part, stage_losses, stage_preferences, device, precision },
+                );
             } else if let Some(whole) = losses.get_mut(&checkpoint) {
+                whole.figures.preference = stage_preferences.last().copied();
                 whole.stage_losses = stage_losses;
+                whole.stage_preferences = stage_preferences;
             }
         }
         Ok(filed)
     }
 
     pub(super) fn protocols(&self, run: RunId) -> Result<Vec<(Protocol, ProtocolRecord)>> {
-        let sql = "SELECT protocol, text_hash, context, chance_loss FROM protocols WHERE protocol IN (
+        let sql = "SELECT protocol, text_hash, context, chance_loss, quantity FROM protocols WHERE protocol IN (
                        SELECT protocol FROM checkpoints CROSS JOIN losses ON checkpoint_id = checkpoints.id WHERE run_id = ?1
                        UNION
                        SELECT protocol FROM checkpoints CROSS JOIN stages ON checkpoint_id = checkpoints.id WHERE run_id = ?1)";
@@ -166,7 +174,12 @@ impl Store {
             let mut next = Columns::of(row);
             Ok((
                 next.get()?,
-                ProtocolRecord { text_hash: next.get()?, context: next.count()?, chance_loss: next.get()? },
+                ProtocolRecord {
+                    text_hash: next.get()?,
+                    context: next.count()?,
+                    chance_loss: next.get()?,
+                    quantity: next.named()?,
+                },
             ))
         })
     }

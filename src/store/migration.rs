@@ -13,7 +13,7 @@ use crate::record::{AnyPath, CheckpointId, RunId, State};
 use crate::{control, files};
 
 /// The present format.
-pub const FORMAT: usize = 3;
+pub const FORMAT: usize = 4;
 
 impl Store {
     pub(super) fn migrate(&self, from: usize) -> Result<()> {
@@ -28,6 +28,9 @@ impl Store {
             }
             if from < 3 {
                 self.execute_batch(include_str!("schema-3.sql"))?;
+            }
+            if from < 4 {
+                self.execute_batch(include_str!("schema-4.sql"))?;
             }
             // This reads whole histories, so it needs the present tables.
             if from < 2 {

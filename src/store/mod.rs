@@ -7,6 +7,7 @@ mod losses;
 mod migration;
 mod opening;
 mod records;
+mod references;
 mod runs;
 mod stages;
 mod tasks;

@@ -10,8 +10,8 @@ use super::columns::Columns;
 use crate::control::{Listing, Records};
 use crate::history::{Change, History, Leftover, SetKey, Stored};
 use crate::record::{
-    AnyPath, CheckpointId, Continuation, Fingerprint, Logged, RunId, Sample, SampleKey, Sliced, Stage, Stamp,
-    TrainerSettings, Unit,
+    AnyPath, CheckpointId, Continuation, Fingerprint, Logged, Recipe, ReferenceScores, RunId, Sample, SampleKey,
+    Sliced, Stage, Stamp, TrainerSettings, Unit,
 };
 
 impl Store {
@@ -27,6 +27,7 @@ impl Store {
             Change::Sets(sets) => self.set_sets(run, sets),
             Change::Tasks(tasks) => self.set_tasks(run, tasks),
             Change::Sample(key, sample) => self.add_sample(run, *key, sample),
+            Change::Reference(recipe, scores) => self.set_reference(run, *recipe, scores),
             Change::Loss { checkpoint, set, loss, about, sliced } => {
                 self.add_protocol(run, set.sample_key, loss.protocol, about, &sliced.slicing)?;
                 self.add_loss(*checkpoint, &set.key, loss, sliced)
@@ -111,6 +112,10 @@ impl Records for Store {
             Ok(Sample { documents: Columns::of(row).json()?, source_stamp: row.get(1)?, in_training: None })
         };
         Ok(self.rows(sql, params![run, key], read)?.pop())
+    }
+
+    fn reference(&self, run: RunId, recipe: Recipe) -> Result<Option<ReferenceScores>> {
+        self.reference_scores(run, recipe)
     }
 
     fn generations(&self, checkpoint: CheckpointId) -> Result<Vec<(String, Continuation)>> {

@@ -102,7 +102,7 @@ impl Store {
         for sql in statements {
             self.execute(&sql, [run])?;
         }
-        for table in ["samples", "checkpoints", "prompts", "splits", "tasks"] {
+        for table in ["samples", "reference_scores", "checkpoints", "prompts", "splits", "tasks"] {
             self.execute(&format!("DELETE FROM {table} WHERE run_id = ?"), [run])?;
         }
         self.execute("DELETE FROM task_items WHERE protocol NOT IN (SELECT protocol FROM task_results)", [])?;

@@ -5,10 +5,13 @@ mod noise;
 pub(crate) mod tests;
 
 use crate::config::Thresholds;
-use crate::record::State;
+use crate::record::{Caveat, Objective, Quantity, State};
 
 /// A loss that has blown up counts as diverged after this many checkpoints, even while it falls.
 const MAX_SPIKE_LENGTH: usize = 6;
+
+/// A preference loss can come so near zero that a large share of it is nothing. A smaller rise than this does not count.
+const LEAST_PREFERENCE_RISE: f64 = 0.01;
 
 /// The losses at one checkpoint. Unknown ones are absent.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +52,11 @@ pub struct Judge {
     thresholds: Thresholds,
     /// Whether the training loss is measured as the validation loss is, on a fixed sample.
     rescored_train: bool,
+    quantity: Quantity,
+    is_on_log: bool,
+    caveat: Option<Caveat>,
+    /// Whether any validation loss has been finite.
+    has_had_val: bool,
     /// The points with finite losses and a validation loss, those losses, and the index of the lowest.
     points: Vec<Point>,
     vals: Vec<f64>,
@@ -88,6 +96,10 @@ impl Judge {
         Self {
             thresholds,
             rescored_train,
+            quantity: Quantity::CrossEntropy,
+            is_on_log: false,
+            caveat: None,
+            has_had_val: false,
             points: Vec::new(),
             vals: Vec::new(),
             best: 0,
@@ -100,6 +112,29 @@ impl Judge {
         }
     }
 
+    /// For validation losses of this quantity.
+    pub fn of(self, quantity: Quantity) -> Self {
+        Self { quantity, is_on_log: quantity == Quantity::Logged, ..self }
+    }
+
+    /// For losses that the trainer logged, whatever they are of.
+    pub fn on_log(self) -> Self {
+        Self { is_on_log: true, ..self }
+    }
+
+    /// For a run with this objective, of which the losses may say nothing.
+    pub fn under(mut self, objective: &Objective) -> Self {
+        self.caveat = objective.caveat(self.quantity);
+        if let Some(caveat) = &self.caveat {
+            self.last.1.clone_from(&caveat.reason);
+        }
+        self
+    }
+
+    pub fn caveat(&self) -> Option<&Caveat> {
+        self.caveat.as_ref()
+    }
+
     /// After a change of settings only a few checkpoints can be scored again, and the lucky best is among them. Their
     /// rise is then held to the bar that the run's earlier `losses` set, of which `unseen` have no point now.
     pub fn recall(&mut self, losses: &[f64], unseen: usize) {
@@ -108,7 +143,19 @@ impl Judge {
     }
 
     pub fn best_step(&self) -> Option<u64> {
-        self.points.get(self.best).map(|best| best.step)
+        let names_best = self.caveat.as_ref().is_none_or(|caveat| caveat.names_best);
+        self.points.get(self.best).filter(|_| names_best).map(|best| best.step)
+    }
+
+    fn subject(&self) -> &'static str {
+        if self.quantity == Quantity::Preference { "validation preference loss" } else { "validation loss" }
+    }
+
+    /// Whether it is the trainer's evaluation that is broken, as by a batch with all its labels masked, and not its
+    /// model. The Trainer logs a training loss that is not finite as 0.
+    fn is_broken_evaluation(&self, point: Point) -> bool {
+        let trains = point.train.is_none_or(|loss| loss.is_finite() && loss != 0.0);
+        self.is_on_log && point.val.is_some() && !self.has_had_val && trains
     }
 
     pub fn next(&mut self, point: Point, sampling: SamplingOf) -> Verdict {
@@ -116,11 +163,14 @@ impl Judge {
         let not_finite = [("validation", point.val), ("training", point.train)]
             .into_iter()
             .find(|(_, loss)| loss.is_some_and(|loss| !loss.is_finite()));
-        let (state, reason) = if let Some((name, _)) = not_finite {
-            let best = self
-                .points
-                .get(self.best)
-                .map_or(String::new(), |best| format!("; the best was at step {}", best.step));
+        self.has_had_val |= point.val.is_some_and(f64::is_finite);
+        let (state, reason) = if self.is_broken_evaluation(point) {
+            if self.caveat.is_none() {
+                self.last.1 = "the trainer's validation loss has never been finite, so give --val".into();
+            }
+            self.last.clone()
+        } else if let Some((name, _)) = not_finite {
+            let best = self.best_step().map_or(String::new(), |best| format!("; the best was at step {best}"));
             (State::Diverged, format!("{name} loss is not finite at step {}{best}", point.step))
         } else {
             self.lowest_train = self.lowest_train.min(point.train.unwrap_or(f64::INFINITY));
@@ -129,8 +179,10 @@ impl Judge {
                 self.points.push(point);
                 self.vals.push(val);
                 self.best = if val < self.vals[self.best] { self.vals.len() - 1 } else { self.best };
-                let noise = noise::level(&self.vals).max(self.recalled_noise);
-                self.last = self.rise(point, val, noise, sampling).unwrap_or_else(|| self.trend(point, val, noise));
+                if self.caveat.is_none() {
+                    let noise = noise::level(&self.vals).max(self.recalled_noise);
+                    self.last = self.rise(point, val, noise, sampling).unwrap_or_else(|| self.trend(point, val, noise));
+                }
             }
             self.last.clone()
         };
@@ -142,7 +194,8 @@ impl Judge {
         let (limits, best, best_val) = (self.thresholds, self.points[self.best], self.vals[self.best]);
         let rise = change(best_val, val);
         let sampling = if rise >= limits.rise / 2.0 { sampling(now.step, best.step) } else { Sampling::default() };
-        let counted = if val - best_val > sampling.error { rise } else { 0.0 };
+        let least = if self.quantity == Quantity::Preference { LEAST_PREFERENCE_RISE } else { 0.0 };
+        let counted = if val - best_val > sampling.error.max(least) { rise } else { 0.0 };
         let train_change = sampling.train_change.or(best.train.zip(now.train).map(|(then, now)| change(then, now)));
         let train_blew_up = now.train.is_some_and(|train| train > 1.5 * self.lowest_train)
             && train_change.is_some_and(|change| change > 0.0);
@@ -184,7 +237,8 @@ impl Judge {
         self.is_in_doubt = is_in_doubt;
         let state = alert.or(is_above.then_some(State::AboveBest))?;
         let reason = format!(
-            "validation loss is {} above its best at step {}{}",
+            "{} is {} above its best at step {}{}",
+            self.subject(),
             percent(rise),
             best.step,
             meanwhile(train_change)
@@ -198,7 +252,7 @@ impl Judge {
         if count < 3 {
             return (
                 State::TooEarly,
-                format!("validation loss is {val:.4} after {count} of the 3 checkpoints that a trend needs"),
+                format!("{} is {val:.4} after {count} of the 3 checkpoints that a trend needs", self.subject()),
             );
         }
         let lately = now.step - (now.step - self.points[0].step) / 5;
@@ -230,7 +284,8 @@ impl Judge {
         (
             state,
             format!(
-                "validation loss {} since step {}, to {val:.4}{}{}",
+                "{} {} since step {}, to {val:.4}{}{}",
+                self.subject(),
                 moved(val_change),
                 then.step,
                 meanwhile(train_change),

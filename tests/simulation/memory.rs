@@ -214,6 +214,10 @@ impl Records for Database {
         )
     }
 
+    fn reference(&self, _: RunId, _: Recipe) -> Result<Option<ReferenceScores>> {
+        Ok(None)
+    }
+
     fn generations(&self, _: CheckpointId) -> Result<Vec<(String, Continuation)>> {
         Ok(Vec::new())
     }

@@ -170,8 +170,13 @@ impl World {
                 protocol: if is_train { Protocol(measure.size) } else { measure.protocol() },
                 text_hash: String::new(),
                 context: 1,
+                quantity: Quantity::CrossEntropy,
                 precision: "f32".into(),
-                sliced: Sliced { slicing: slicing(), nats: self.nats(weights, loss)[..done].to_vec() },
+                sliced: Sliced {
+                    slicing: slicing(),
+                    nats: self.nats(weights, loss)[..done].to_vec(),
+                    pairs: Vec::new(),
+                },
             });
         }
         losses

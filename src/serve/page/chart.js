@@ -4,7 +4,7 @@
 /** @import {Series} from "./series.js" */
 /** @import {View} from "./view.js" */
 import { byId, fill, html, svg } from "./dom.js";
-import { decimal, METRICS, percentScored, whole } from "./format.js";
+import { decimal, METRICS, metricsOfRuns, percentScored, whole } from "./format.js";
 import { mismatches, samplesOf, seriesOf } from "./series.js";
 import { show } from "./view.js";
 
@@ -41,7 +41,7 @@ function valueAxis(series, height, metric) {
   const scale = logarithmic ? Math.log10 : (/** @type {number} */ value) => value;
   const [from, to] = dots.length && !logarithmic ? extent(dots.flatMap((dot) => [dot.low, dot.high])) : [scale(least), scale(most)];
   const room = 0.06 * (to - from) || 0.5;
-  const [low, high] = [logarithmic ? from - room : Math.max(0, from - room), to + room];
+  const [low, high] = [logarithmic || least < 0 ? from - room : Math.max(0, from - room), to + room];
   const at = (/** @type {number} */ value) => EDGE.top + ((high - scale(value)) / (high - low)) * (height - EDGE.top - EDGE.bottom);
   if (!logarithmic) return { at, ticks: roundValues(low, high, 8, 0) };
   const decades = roundValues(Math.floor(low), Math.ceil(high), 7, 1);
@@ -110,7 +110,7 @@ export function drawChart(runs, view, pick) {
   const [series, run] = [seriesOf(runs, view.metric), runs[0]];
   const button = (/** @type {Metric} */ metric) =>
     html("button", { "aria-label": METRICS[metric], "aria-pressed": String(metric === view.metric), click: () => show({ metric }) }, METRICS[metric]);
-  fill("metrics", /** @type {Metric[]} */ (Object.keys(METRICS)).map(button));
+  fill("metrics", metricsOfRuns(runs).map(button));
   fill("legend", series.map((line) => html("span", {}, swatch(line), line.label)));
   fill("mismatches", mismatches(runs, view.metric).map((why) => html("p", { class: "note warn" }, why)));
   const samples = runs.flatMap((one) => samplesOf(one).map((sample) => `${runs.length > 1 ? `${one.name} ` : ""}${sample}`));

@@ -1,10 +1,30 @@
 // Numbers, times and verdicts as words.
 
-/** @import {Checkpoint, Decoding, Figures, Metric, Run, Slowness, Underway} from "./types.js" */
+/** @import {Checkpoint, DataSet, Decoding, Figures, Metric, Run, Slowness, Underway} from "./types.js" */
 import { html } from "./dom.js";
 
 /** @type {Record<Metric, string>} */
-export const METRICS = { loss: "Loss", perplexity: "Perplexity", bpb: "Bits per byte" };
+export const METRICS = { loss: "Loss", perplexity: "Perplexity", bpb: "Bits per byte", preference_loss: "Preference loss", accuracy: "Accuracy", reward_margin: "Reward margin" };
+
+/** @type {Metric[]} */
+export const PREFERENCE_METRICS = ["preference_loss", "accuracy", "reward_margin"];
+
+/** Those that these runs have. The first is the one that decides the first run's verdict. @type {(runs: Run[]) => Metric[]} */
+export function metricsOfRuns(runs) {
+  /** @type {Metric[]} */
+  const usual = ["loss", "perplexity", "bpb"];
+  /** @type {(run: Run, set: DataSet) => boolean} */
+  const hasPairs = (run, set) => run.checkpoints.some((one) => figuresOf(one, set.name)?.preference);
+  if (runs[0].sets.length && hasPairs(runs[0], runs[0].sets[0])) return [...PREFERENCE_METRICS, ...usual];
+  return runs.some((run) => run.sets.some((set) => hasPairs(run, set))) ? [...usual, ...PREFERENCE_METRICS] : usual;
+}
+
+/** @type {(figures: Figures | undefined, metric: Metric) => {value?: number | null, margin?: number}} */
+export function reading(figures, metric) {
+  if (metric === "preference_loss") return { value: figures?.preference?.loss, margin: figures?.preference?.loss_margin };
+  if (metric === "accuracy" || metric === "reward_margin") return { value: figures?.preference?.[metric] };
+  return { value: figures?.[metric], margin: figures?.[`${metric}_margin`] };
+}
 
 /** @type {Record<string, string>} */
 const TONES = {
@@ -76,8 +96,8 @@ export function decimal(value, digits = 4) {
 
 /** @type {(figures: Figures | undefined, metric: Metric) => string} */
 export function withMargin(figures, metric) {
-  const [digits, margin] = [metric === "perplexity" ? 2 : 4, figures?.[`${metric}_margin`]];
-  return decimal(figures?.[metric], digits) + (margin === undefined ? "" : ` ±${decimal(margin, Math.min(digits, 3))}`);
+  const [digits, { value, margin }] = [metric === "perplexity" ? 2 : 4, reading(figures, metric)];
+  return decimal(value, digits) + (margin === undefined ? "" : ` ±${decimal(margin, Math.min(digits, 3))}`);
 }
 
 /** @type {(checkpoint: Checkpoint, name: string) => Figures | undefined} */

@@ -5,12 +5,12 @@ import { drawChart } from "./chart.js";
 import { addColumn, loadColumns, splitKey } from "./columns.js";
 import { drawComparison } from "./comparison.js";
 import { byId, fill } from "./dom.js";
-import { moment } from "./format.js";
+import { metricsOfRuns, moment } from "./format.js";
 import { drawGrid, gridKey } from "./grid.js";
 import { drawHeading, drawRuns, drawTable } from "./runs.js";
 import { loadRun, loadRuns, report } from "./source.js";
 import { drawTasks } from "./tasks.js";
-import { currentView, show } from "./view.js";
+import { chosenMetric, currentView, show } from "./view.js";
 
 const POLL_MILLISECONDS = 2000;
 const THEME = "stepwatch-theme";
@@ -38,6 +38,8 @@ async function draw() {
   [byId("run").hidden, byId("nothing").hidden] = [!run, Boolean(run)];
   if (!run) return;
   const overlaid = [...new Set([view.run, ...view.with])].flatMap((name) => runs.get(name) ?? []);
+  const metrics = metricsOfRuns(overlaid);
+  view.metric = metrics.find((metric) => metric === chosenMetric()) ?? metrics[0];
   if (document.activeElement !== search) search.value = view.q;
   drawHeading(run);
   drawChart(overlaid, view, (step) => addColumn(run, view, step));

@@ -3,7 +3,7 @@
 /** @import {Checkpoint, Run, Summary} from "./types.js" */
 /** @import {View} from "./view.js" */
 import { byId, fill, html } from "./dom.js";
-import { ago, badge, copiedShare, decimal, figuresOf, METRICS, moment, optionalPercent, percentScored, size, underway, whole, withMargin } from "./format.js";
+import { ago, badge, copiedShare, decimal, figuresOf, METRICS, moment, optionalPercent, percentScored, PREFERENCE_METRICS, size, underway, whole, withMargin } from "./format.js";
 import { report } from "./source.js";
 import { linkTo, show, toggled } from "./view.js";
 
@@ -87,7 +87,9 @@ export function drawTable(run, view) {
   /** @type {[string, (checkpoint: Checkpoint) => Node | string][]} */
   const all = [["Step", (one) => whole(one.step)], ["Verdict", (one) => badge(one.verdict ?? one.state)]];
   for (const { name } of run.sets) {
-    all.push([`${name}: ${METRICS[view.metric].toLowerCase()}`, (one) => withMargin(figuresOf(one, name), view.metric)]);
+    for (const metric of [...PREFERENCE_METRICS, PREFERENCE_METRICS.includes(view.metric) ? "loss" : view.metric]) {
+      all.push([`${name}: ${METRICS[metric].toLowerCase()}`, (one) => withMargin(figuresOf(one, name), metric)]);
+    }
     all.push([`${name}: tokens`, (one) => figuresOf(one, name)?.tokens.toLocaleString("en") ?? ""]);
     const shareOf = (/** @type {Checkpoint} */ one) => figuresOf(one, name)?.share;
     if (run.checkpoints.some((one) => (shareOf(one) ?? 1) < 1)) {

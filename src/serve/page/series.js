@@ -1,7 +1,7 @@
 // From runs to the lines of the chart.
 
-/** @import {DataSet, Logged, Metric, Run} from "./types.js" */
-import { figuresOf, percentScored, whole } from "./format.js";
+/** @import {DataSet, Metric, Run} from "./types.js" */
+import { figuresOf, percentScored, PREFERENCE_METRICS, reading, whole } from "./format.js";
 
 /**
  * @typedef {{step: number, value: number | null, low: number, high: number, share: number}} Dot
@@ -15,17 +15,20 @@ const DASHES = ["", "2 4", "10 3 2 3"];
 function scored(run, set, metric) {
   return run.checkpoints.flatMap((checkpoint) => {
     const figures = figuresOf(checkpoint, set.name);
-    if (!figures) return [];
-    const [value, centre] = [figures[metric], figures[metric] ?? NaN];
+    const { value, margin = 0 } = reading(figures, metric);
+    if (!figures || value === undefined) return [];
+    const centre = value ?? NaN;
     // A perplexity's interval is that of the loss, so it is not symmetric.
-    const [times, plus] = metric === "perplexity" ? [Math.exp(figures.loss_margin ?? 0), 0] : [1, figures[`${metric}_margin`] ?? 0];
+    const [times, plus] = metric === "perplexity" ? [Math.exp(figures.loss_margin ?? 0), 0] : [1, margin];
     return [{ step: checkpoint.step, value, low: centre / times - plus, high: centre * times + plus, share: figures.share }];
   });
 }
 
-/** @type {(rows: Logged[], split: string, metric: Metric) => Dot[]} */
-function logged(rows, split, metric) {
-  return rows.flatMap((row) => {
+/** The trainer's losses are drawn only beside ours of the same kind. @type {(run: Run, split: string, metric: Metric) => Dot[]} */
+function logged(run, split, metric) {
+  const kinds = { cross_entropy: ["loss", "perplexity", "bpb"], dpo: ["preference_loss"], other: /** @type {string[]} */ ([]) };
+  if (!(run.sets.length || run.objective === "cross_entropy" ? kinds[run.objective] : ["loss"]).includes(metric)) return [];
+  return run.logged.flatMap((row) => {
     const [loss, bpb] = split === "train" ? [row.train_loss, undefined] : [row.val_loss, row.val_bpb];
     const value = metric === "bpb" ? bpb : metric === "perplexity" && typeof loss === "number" ? Math.exp(loss) : loss;
     return typeof value === "number" && Number.isFinite(value) ? [{ step: row.step, value, low: value, high: value, share: 1 }] : [];
@@ -45,7 +48,7 @@ export function seriesOf(runs, metric) {
     });
     return [
       ...run.sets.map((set, index) => line(set.name, index, false, scored(run, set, metric))),
-      ...["val", "train"].map((split) => line(split, 0, true, logged(run.logged, split, metric))),
+      ...["val", "train"].map((split) => line(split, 0, true, logged(run, split, metric))),
     ];
   });
   return lines.filter((line) => line.dots.length);
@@ -63,8 +66,9 @@ export function mismatches([first, ...others], metric) {
     if (!pairs.length) return [`Not comparable: ${names} were not scored on any common text.`];
     if (differing.length) return [`Not comparable: ${names} were scored on different text (${differing.join(", ")}).`];
     if (pairs.some(([a, b]) => a.context !== b.context)) return [`${names} were scored with different context lengths.`];
-    const retokenized = metric !== "bpb" && pairs.some(([a, b]) => a.protocol !== b.protocol);
-    return retokenized ? [`Not comparable per token: ${names} tokenize the text differently. Switch to bits per byte.`] : [];
+    if (metric === "bpb" || pairs.every(([a, b]) => a.protocol === b.protocol)) return [];
+    if (PREFERENCE_METRICS.includes(metric)) return [`Not comparable: ${names} differ in their reference, beta or tokens.`];
+    return [`Not comparable per token: ${names} tokenize the text differently. Switch to bits per byte.`];
   });
 }
 

@@ -12,8 +12,10 @@
  * @property {number} [loss_margin]
  * @property {number} [perplexity_margin]
  * @property {number} [bpb_margin]
+ * @property {Preference} [preference] With it, the other figures are those of the chosen replies.
  *
- * @typedef {"loss" | "perplexity" | "bpb"} Metric
+ * @typedef {{loss: number | null, accuracy: number | null, reward_margin: number | null, loss_margin?: number}} Preference
+ * @typedef {"loss" | "perplexity" | "bpb" | "preference_loss" | "accuracy" | "reward_margin"} Metric
  * @typedef {{step: number, train_loss?: number | null, val_loss?: number | null, val_bpb?: number | null}} Logged
  * @typedef {{name: string, path: string, text_hash?: string, protocol?: string, context?: number}} DataSet
  * @typedef {{max_new_tokens: number, temperature: number, seed: number, ignore_eos: boolean}} Decoding
@@ -39,6 +41,7 @@
  *
  * @typedef {object} Summary
  * @property {string} name
+ * @property {"cross_entropy" | "dpo" | "other"} objective What the trainer's own losses are of.
  * @property {string} verdict
  * @property {string} reason
  * @property {number} [best_step]

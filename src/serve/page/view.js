@@ -17,11 +17,19 @@ import { METRICS } from "./format.js";
  * @property {string} after
  */
 
+const addressed = () => new URLSearchParams(location.hash.slice(1) || location.search);
+
+/** The metric that the address names, if it names one. @type {() => Metric | undefined} */
+export function chosenMetric() {
+  const metric = addressed().get("metric") ?? "";
+  return Object.hasOwn(METRICS, metric) ? /** @type {Metric} */ (metric) : undefined;
+}
+
 /** @returns {View} */
 export function currentView() {
-  const given = new URLSearchParams(location.hash.slice(1) || location.search);
+  const given = addressed();
   const text = (/** @type {string} */ key) => given.get(key) ?? "";
-  const metric = /** @type {Metric} */ (Object.hasOwn(METRICS, text("metric")) ? text("metric") : "loss");
+  const metric = chosenMetric() ?? "loss";
   const [others, step, pin] = [given.getAll("with"), given.getAll("step"), given.getAll("pin")];
   // A link from Grafana names its dashboard's runs.
   const [first = "", ...more] = given.getAll("var-run");
@@ -30,7 +38,7 @@ export function currentView() {
 
 /** @type {(changes: Partial<View>) => string} */
 export function linkTo(changes) {
-  const pairs = Object.entries({ ...currentView(), ...changes }).flatMap(([key, value]) => [value].flat().map((one) => [key, one]));
+  const pairs = Object.entries({ ...currentView(), metric: chosenMetric() ?? "", ...changes }).flatMap(([key, value]) => [value].flat().map((one) => [key, one]));
   return `#${new URLSearchParams(pairs.filter(([, value]) => value))}`;
 }
 

@@ -5,11 +5,11 @@ use std::f64::consts::LN_2;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::{Answer, members, name_of, spread};
+use super::{Answer, members, name_of, preference, spread};
 use crate::control::Records;
 use crate::fault::{fault, refuse};
 use crate::history::{CheckpointState, SetKey};
-use crate::record::{CheckpointId, Protocol, Stage, Unit, percent_scored};
+use crate::record::{CheckpointId, PairScore, Preference, Protocol, Quantity, Stage, Unit, percent_scored};
 use crate::stats::{self, Ratio};
 use crate::status::Run;
 use crate::store::Store;
@@ -35,7 +35,10 @@ pub struct Comparison {
     /// The widest difference between two seeds of one recipe.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seed_spread: Option<f64>,
+    /// By the preference loss, if the sides are compared on one.
     pub answer: Answer,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preference: Option<preference::Difference>,
     /// How much text would tell, if the difference is as large as it looks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes_needed: Option<u64>,
@@ -52,6 +55,8 @@ pub struct Side {
     pub bpb: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bpb_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preference: Option<Preference>,
     pub checkpoints: Vec<Member>,
     #[serde(skip)]
     units: Vec<Unit>,
@@ -76,6 +81,7 @@ struct Scored {
     set: SetKey,
     text_hash: String,
     protocol: Protocol,
+    quantity: Quantity,
     stage: Stage,
     share: f64,
 }
@@ -133,6 +139,7 @@ fn load(store: &Store, run: &Run, step: u64, split: Option<&str>) -> Result<Memb
             set: curve.set.key.clone(),
             text_hash: protocol.text_hash.clone(),
             protocol: loss.protocol,
+            quantity: curve.quantity,
             stage: loss.stage(),
             share: loss.figures.share,
         },
@@ -144,6 +151,15 @@ fn with_units(store: &Store, member: Member, stage: Stage) -> Result<(Member, Ve
     let units = store.units(member.scored.checkpoint, &member.scored.set, stage)?;
     let figures = stats::figures(&units);
     Ok((Member { bpb: figures.bpb, tokens: figures.tokens, ..member }, units))
+}
+
+/// For each of a side's seeds, its scores of the pairs of this stage.
+fn pairs_of(store: &Store, side: &Side, stage: Stage) -> Result<Vec<Vec<PairScore>>> {
+    let of_member = |member: &Member| {
+        let sliced = store.slices(member.scored.checkpoint, &member.scored.set)?.context("a loss has no pairs")?;
+        Ok(sliced.pairs_of(stage).to_vec())
+    };
+    side.checkpoints.iter().map(of_member).collect()
 }
 
 fn bits_per_byte(units: &[Unit]) -> Ratio {
@@ -163,7 +179,7 @@ impl Side {
         let units: Vec<_> = each[0].iter().enumerate().map(mean).collect();
         let name = name_of(wanted, checkpoints.iter().map(|member| (member.run.as_str(), member.step)));
         let figure = bits_per_byte(&units);
-        Self { name, bpb: figure.value, bpb_margin: figure.margin(), checkpoints, units }
+        Self { name, bpb: figure.value, bpb_margin: figure.margin(), preference: None, checkpoints, units }
     }
 }
 
@@ -210,7 +226,15 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
         all().any(|(other, _)| other.scored.protocol != protocol),
         all().any(|(other, _)| other.context != first.context),
     );
-    let (a, b) = (Side::new(a, loaded_a, whole_documents), Side::new(b, loaded_b, whole_documents));
+    let has_pairs = all().any(|(member, _)| member.scored.quantity != Quantity::CrossEntropy);
+    let shares_a_preference_loss = first.scored.quantity == Quantity::Preference && !whole_documents;
+    let (mut a, mut b) = (Side::new(a, loaded_a, whole_documents), Side::new(b, loaded_b, whole_documents));
+    let mut by_preference = None;
+    if shares_a_preference_loss {
+        let sides = [pairs_of(store, &a, stage)?, pairs_of(store, &b, stage)?];
+        [a.preference, b.preference] = sides.each_ref().map(preference::mean);
+        by_preference = Some(preference::Difference::new(&sides));
+    }
 
     let changes: Vec<_> = a.units.iter().zip(&b.units).map(|(a, b)| Unit { nats: b.nats - a.nats, ..*a }).collect();
     let (paired, bytes) =
@@ -220,13 +244,11 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
         paired.margin(),
         spread([&a, &b].map(|side| side.checkpoints.iter().map(|member| member.bpb).collect())),
     );
-    let answer = match margin {
-        _ if seed_spread.is_some_and(|spread| difference.abs() <= spread) => Answer::NotShown,
-        Some(margin) if difference < -margin => Answer::Better,
-        Some(margin) if difference > margin => Answer::Worse,
-        _ => Answer::CannotTell,
+    let (answer, times_needed) = match &by_preference {
+        Some(found) => (found.answer, found.times_needed),
+        None => (Answer::of(difference, margin, seed_spread), paired.times_needed()),
     };
-    let times_needed = paired.times_needed().filter(|_| answer == Answer::CannotTell);
+    let times_needed = times_needed.filter(|_| answer == Answer::CannotTell);
 
     let mut moved = by_document(&changes);
     let (documents, texts) = (moved.len(), store.documents(protocol)?);
@@ -239,7 +261,7 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
     moved.sort_by(|x, y| (x.nats / x.bytes as f64).total_cmp(&(y.nats / y.bytes as f64)));
     let mut comparison = Comparison {
         method: format!(
-            "Paired by {}, on {documents} document{} ({bytes} bytes) of {split}.{}{}",
+            "Paired by {}, on {documents} document{} ({bytes} bytes) of {split}.{}{}{}",
             if changes.len() > documents { "window" } else { "document" },
             if documents == 1 { "" } else { "s" },
             if share < 1.0 {
@@ -247,7 +269,13 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
             } else {
                 String::new()
             },
-            if contexts_differ { " The context lengths differ, which favours the longer." } else { "" }
+            if contexts_differ { " The context lengths differ, which favours the longer." } else { "" },
+            match (has_pairs, shares_a_preference_loss) {
+                (false, _) => "",
+                (true, true) => " Bits per byte, and the documents that changed most, are of the chosen replies.",
+                (true, false) =>
+                    " They have no preference loss under one reference and beta, so this is on the chosen replies, whose loss rises in healthy DPO.",
+            }
         ),
         most_worse: moved.iter().rev().take(MOVERS).filter(|unit| unit.nats > 0.0).map(mover).collect(),
         most_better: moved.iter().take(MOVERS).filter(|unit| unit.nats < 0.0).map(mover).collect(),
@@ -264,6 +292,7 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
         margin,
         seed_spread,
         answer,
+        preference: by_preference,
     };
     comparison.summary = comparison.sentence();
     Ok(comparison)
@@ -272,15 +301,18 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
 impl Comparison {
     fn sentence(&self) -> String {
         let (a, b) = (&self.a.name, &self.b.name);
-        let interval =
-            self.interval.map_or(String::new(), |[low, high]| format!(" (95% interval {low:+.4} to {high:+.4})"));
-        let figures = format!("{:+.4} bits per byte{interval}", self.difference);
+        let (difference, unit, interval, seed_spread) = match &self.preference {
+            Some(found) => (found.difference, "in preference loss", found.interval, found.seed_spread),
+            None => (self.difference, "bits per byte", self.interval, self.seed_spread),
+        };
+        let interval = interval.map_or(String::new(), |[low, high]| format!(" (95% interval {low:+.4} to {high:+.4})"));
+        let figures = format!("{difference:+.4} {unit}{interval}");
         match (self.answer, self.bytes_needed) {
             (Answer::Better, _) => format!("{b} is better than {a}: {figures}."),
             (Answer::Worse, _) => format!("{b} is worse than {a}: {figures}."),
             (Answer::NotShown, _) => format!(
                 "A difference between {b} and {a} is not shown: {figures}, while seeds of one recipe differ by up to {:.4}.",
-                self.seed_spread.unwrap_or_default()
+                seed_spread.unwrap_or_default()
             ),
             (Answer::CannotTell, Some(needed)) => {
                 let (times, needed) = (needed as f64 / self.bytes as f64, bytesize::ByteSize(needed));

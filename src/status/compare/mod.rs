@@ -1,6 +1,7 @@
 //! Whether one checkpoint, run or recipe is better than another.
 
 pub mod loss;
+pub mod preference;
 pub mod tasks;
 
 use anyhow::Result;
@@ -21,6 +22,18 @@ pub enum Answer {
     CannotTell,
     /// The difference is no larger than that between seeds of one recipe.
     NotShown,
+}
+
+impl Answer {
+    /// For a figure of which less is better.
+    fn of(difference: f64, margin: Option<f64>, seed_spread: Option<f64>) -> Self {
+        match margin {
+            _ if seed_spread.is_some_and(|spread| difference.abs() <= spread) => Self::NotShown,
+            Some(margin) if difference < -margin => Self::Better,
+            Some(margin) if difference > margin => Self::Worse,
+            _ => Self::CannotTell,
+        }
+    }
 }
 
 #[derive(Serialize)]
