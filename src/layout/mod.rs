@@ -11,6 +11,8 @@ mod listing;
 mod log;
 mod nanochat;
 mod nanogpt;
+mod objective;
+mod python_json;
 mod rows;
 mod search;
 mod stamp;
