@@ -12,6 +12,7 @@ mod hostile;
 mod identity;
 mod keeping;
 mod models;
+mod objectives;
 mod processes;
 mod rows;
 mod score;
