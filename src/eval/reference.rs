@@ -158,7 +158,7 @@ fn starting_model(subject: &Subject, origin: &Path) -> Option<PathBuf> {
     if checkpoint.log_file.is_none() && checkpoint.facts.objective == Objective::CrossEntropy {
         return None;
     }
-    let is_numbered = files::name(origin).starts_with("checkpoint");
+    let is_numbered = files::name(origin).starts_with("checkpoint-");
     let run_folder = files::canonical(if is_numbered { files::parent(origin) } else { origin });
     let in_card = || {
         let card = files::read_text(&run_folder.join("README.md")).ok()?;

@@ -152,9 +152,9 @@ impl Judge {
     }
 
     /// Whether it is the trainer's evaluation that is broken, as by a batch with all its labels masked, and not its
-    /// model. The Trainer logs a training loss that is not finite as 0.
+    /// model. The Trainer logs a training loss that is not finite as 0, which only other objectives can truly be.
     fn is_broken_evaluation(&self, point: Point) -> bool {
-        let trains = point.train.is_none_or(|loss| loss.is_finite() && loss != 0.0);
+        let trains = point.train.is_none_or(|loss| loss.is_finite() && (loss != 0.0 || self.caveat.is_some()));
         self.is_on_log && point.val.is_some() && !self.has_had_val && trains
     }
 

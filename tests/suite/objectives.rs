@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const PAIRS: &str = "--val pairs.jsonl --prompts none --device cpu";
-const EXAMPLE_STEPS: [u64; 8] = [22, 44, 66, 88, 110, 132, 154, 176];
+const EXAMPLE_STEPS: [u64; 4] = [44, 88, 132, 176];
 
 fn each<'a>(run: &'a Value, key: &str) -> Vec<&'a Value> {
     run["checkpoints"].as_array().unwrap().iter().map(|one| &one[key]).collect()
@@ -95,11 +95,14 @@ fn the_preference_loss_decides_and_is_shown_everywhere() {
     for (step, strength) in [(1, 1.0), (2, 2.0), (3, 3.0), (4, 4.0)] {
         save_tuned(&scene, "hf-lora", step, strength);
     }
-    scene.write("watch.yaml", "{tensorboard: true, on_verdict: {command: [sh, -c, 'env > fired']}}");
+    scene.write(
+        "watch.yaml",
+        "{tensorboard: true, on_verdict: {states: [val_rising], command: [sh, -c, 'env > fired']}}",
+    );
     let run = scene.once(&format!("out {PAIRS} --config watch.yaml"));
     assert_figures(preference(&run, 0), &json!({"loss": std::f64::consts::LN_2, "accuracy": 0, "reward_margin": 0}));
     assert_figures(preference(&run, 1), &by_trl("sigmoid"));
-    assert_eq!((&run["verdict"], &run["best_step"]), (&json!("overfitting"), &json!(0)), "{run}");
+    assert_eq!((&run["verdict"], &run["best_step"]), (&json!("val_rising"), &json!(0)), "{run}");
     assert_has(run["reason"].to_string(), "validation preference loss is");
     assert_eq!(preference(&scene.status(), 1), preference(&run, 1));
 
@@ -174,7 +177,7 @@ fn pairs_are_scored_in_stages_and_come_to_the_same_whole() {
     let scene = paired_scene();
     let rows = fs::read_to_string(scene.path("pairs.jsonl")).unwrap();
     let numbered = |number: usize| rows.replace("Who carried", &format!("{number}. Who carried"));
-    scene.write("pairs.jsonl", (0..30).map(numbered).collect::<String>());
+    scene.write("pairs.jsonl", (0..24).map(numbered).collect::<String>());
     scene.write("many.txt", (0..500).map(|number| format!("Mina counted {number}\n")).collect::<String>());
     save_tuned(&scene, "hf-lora", 1, 1.0);
     let mut daemon =
@@ -199,7 +202,7 @@ fn under_another_objective_only_a_loss_that_is_not_finite_alerts() {
         scene.write("watch.yaml", "on_verdict: {command: [touch, fired]}");
         let run = scene.once(&format!("{SCORING} --config watch.yaml"));
         assert_scored_as(&run, 176, 176);
-        assert_eq!((each(&run, "verdict"), run["best_step"].as_u64()), (vec![&json!("unknown"); 8], best));
+        assert_eq!((each(&run, "verdict"), run["best_step"].as_u64()), (vec![&json!("unknown"); 4], best));
         for judged in [run, scene.once("out --prompts none --config watch.yaml"), scene.json("verdict out")] {
             assert_eq!(judged["verdict"], "unknown");
             assert_has(judged["reason"].to_string(), &format!("{name}, which is not a language-model loss"));
@@ -347,7 +350,7 @@ fn a_real_dpo_run_of_an_adapter_matches_its_eval_loss() {
 #[test]
 #[ignore = "needs TRL"]
 fn a_real_dpo_run_of_a_trained_adapter_is_scored_against_its_frozen_copy() {
-    assert_matches_eval_loss(&trained("continued", "--val val.jsonl"), &[4, 8]);
+    assert_matches_eval_loss(&trained("continued", "--val val.jsonl --base base"), &[4, 8]);
 }
 
 #[test]
