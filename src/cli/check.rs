@@ -187,7 +187,13 @@ fn about_the_verdict(checkpoint: &Checkpoint, job: &Job) -> Vec<String> {
     let logs =
         |figure: fn(&crate::record::Logged) -> Option<f64>| checkpoint.logged.iter().any(|row| figure(row).is_some());
     let mut warnings = Vec::new();
-    if splits.iter().all(|split| split.name == TRAIN) {
+    let lacks_val = splits.iter().all(|split| split.name == TRAIN);
+    // Whether the rows are pairs is not known yet, so this allows that they are.
+    let quantity = if lacks_val { crate::record::Quantity::Logged } else { crate::record::Quantity::Preference };
+    if let Some(caveat) = checkpoint.facts.objective.caveat(quantity) {
+        return vec![format!("There will be no verdict: {}.", caveat.reason)];
+    }
+    if lacks_val {
         let logged = logs(|row| row.val_loss.or(row.val_bpb));
         warnings.push(format!(
             "With no --val, {}.",
