@@ -190,6 +190,7 @@ impl World {
             facts: Facts {
                 last_step: Some(self.experiments[weights.experiment].last_step),
                 save_steps: (style == Style::Logged).then_some(INTERVAL),
+                objective: if self.climate.has_pairs { Objective::Dpo(None) } else { Objective::CrossEntropy },
                 ..Facts::default()
             },
             model_bytes: self.climate.bytes,

@@ -126,6 +126,12 @@ fn the_database_keeps_them_too() {
 }
 
 #[test]
+fn a_run_that_is_judged_by_its_preference_loss_keeps_them_too() {
+    let tally = play(0..200, |seed| Climate { has_pairs: true, has_real_database: seed < 20, ..Climate::any(seed) });
+    assert!(tally.get("command") > 0 && tally.get("part-scored loss") > 0, "{tally:?}");
+}
+
+#[test]
 fn a_large_run_that_always_improves_is_copied_only_at_its_start_and_its_end() {
     for limit in [None, Some(2), Some(3), Some(1)] {
         for shares_disk in [true, false] {

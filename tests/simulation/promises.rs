@@ -211,8 +211,9 @@ impl World {
         let has_whole = losses().any(|(_, loss)| loss.figures.share == 1.0);
         let mut scale = has_whole.then_some(1.0);
         for (checkpoint, loss) in losses().filter(|(_, loss)| loss.figures.share == 1.0 || self.climate.luck == 0.0) {
-            let (shown, right) = (loss.figures.loss, self.true_loss(weights_of(checkpoint).unwrap(), measure));
-            let is_right = (shown / right / *scale.get_or_insert(shown / right) - 1.0).abs() < 1e-12;
+            let (shown, right) = (loss.deciding(), self.true_loss(weights_of(checkpoint).unwrap(), measure));
+            let factor = if self.climate.has_pairs { (shown - right).exp() } else { shown / right };
+            let is_right = (factor / *scale.get_or_insert(factor) - 1.0).abs() < 1e-12;
             promise!(is_right, "step {} of {name} shows {shown} for {right}", checkpoint.step);
         }
         let best = history.run.best_step.and_then(|step| history.at_step(step)).filter(|best| {

@@ -46,6 +46,13 @@ fn scatter(seed: u64, slice: usize) -> f64 {
     xxhash_rust::xxh3::xxh3_64_with_seed(&[slice as u8], seed) as i64 as f64 / i64::MAX as f64
 }
 
+/// Some pairs are harder than the rest for all weights.
+fn pairs(loss: f64) -> Vec<PairScore> {
+    let usual = (0..TOKENS.len()).map(|slice| scatter(0, slice)).sum::<f64>() / TOKENS.len() as f64;
+    let of_slice = |slice| PairScore { loss: loss + 0.3 * (scatter(0, slice) - usual), reward_margin: -loss };
+    (0..TOKENS.len()).map(of_slice).collect()
+}
+
 impl Worker {
     fn claim(&self) -> Option<f64> {
         if let Purpose::Watch { claim, .. } = self.job.purpose { claim } else { None }
@@ -165,18 +172,18 @@ impl World {
             let (measure, weights, is_train) =
                 (Measure::of(&split.path, split.size), worker.weights, split.name == TRAIN);
             let loss = if is_train { self.training_loss(weights) } else { self.true_loss(weights, measure) };
+            let (quantity, entropy, pairs) = match self.climate.has_pairs {
+                true => (Quantity::Preference, 10.0 / loss, pairs(loss)[..done].to_vec()),
+                false => (Quantity::CrossEntropy, loss, Vec::new()),
+            };
             losses.push(Scored {
                 split: split.name.clone(),
                 protocol: if is_train { Protocol(measure.size) } else { measure.protocol() },
                 text_hash: String::new(),
                 context: 1,
-                quantity: Quantity::CrossEntropy,
+                quantity,
                 precision: "f32".into(),
-                sliced: Sliced {
-                    slicing: slicing(),
-                    nats: self.nats(weights, loss)[..done].to_vec(),
-                    pairs: Vec::new(),
-                },
+                sliced: Sliced { slicing: slicing(), nats: self.nats(weights, entropy)[..done].to_vec(), pairs },
             });
         }
         losses

@@ -52,6 +52,8 @@ pub struct Climate {
     pub refusal_chance: f64,
     pub command_stops_all: bool,
     pub has_real_database: bool,
+    /// Whether the true losses are preference losses, while the cross-entropy goes the other way.
+    pub has_pairs: bool,
 }
 
 impl Climate {
@@ -86,6 +88,7 @@ impl Climate {
             refusal_chance: pick(random, &[0.0, 0.7]),
             command_stops_all: is_rough && random.random_bool(0.3),
             has_real_database: false,
+            has_pairs: false,
             luck: 0.0,
             is_streamed: random.random_bool(0.2),
             is_crowded: random.random_bool(0.1),
