@@ -134,7 +134,7 @@ impl Keys {
             Objective::Dpo(None)
         } else if has(&["reward", "rewards"]) {
             Objective::other(Method::Reinforcement, "a reward")
-        } else if has(&["distillation_loss", "distill_loss", "kd_loss", "teacher", "completions"]) {
+        } else if has(&["distillation_loss", "distill_loss", "kd_loss", "teacher_loss", "jsd", "completions"]) {
             Objective::other(Method::Imitation, "distillation")
         } else if rows.iter().any(|row| is_negative(row.train_loss) || is_negative(row.val_loss)) {
             Objective::other(Method::Unknown, "one that goes below zero")
