@@ -20,10 +20,10 @@ pub struct EvalOptions {
     /// Training text. Without it, the trainer's logged training loss stands in
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     train: Option<PathBuf>,
-    /// The column that holds the text, when that is not obvious
+    /// The column that holds the text, or those of a question and its answer, as in question,answer
     #[arg(long, value_name = "NAME", help_heading = "Data")]
     text_field: Option<String>,
-    /// Which turns of a conversation are scored [default: assistant]
+    /// Which turns of a conversation are scored [default: those that the trainer learns from, else assistant]
     #[arg(long, help_heading = "Data", value_parser = PossibleValuesParser::new(["assistant", "all"]).map(|turns| if turns == "all" { Turns::All } else { Turns::Assistant }))]
     turns: Option<Turns>,
     /// Validation text to score; training text gets a quarter. More narrows the margins and takes longer [default: 256KiB]

@@ -54,7 +54,13 @@ impl SetRecipes {
     }
 
     pub fn recipe(&self, sample: SampleKey) -> Recipe {
-        let recipe = Recipe::of(&(sample, self.context, self.turns.unwrap_or_default(), &self.model));
+        // The default is filed as format 1 filed its own.
+        let turns = match self.turns {
+            None => "assistant",
+            Some(Turns::Assistant) => "assistant, whatever the trainer did",
+            Some(Turns::All) => "all",
+        };
+        let recipe = Recipe::of(&(sample, self.context, turns, &self.model));
         self.reference.as_ref().map_or(recipe, |reference| Recipe::of(&(recipe, reference)))
     }
 

@@ -73,8 +73,9 @@ impl Prepared {
         };
         let slicing = Slicing { slices: cuts.each.iter().map(slice).collect::<Result<_>>()?, ends: cuts.ends() };
 
-        let text_hash = digest(&(&sample.documents, reading.turns));
         let windows: Vec<_> = units.iter().flatten().collect();
+        let longest = windows.iter().map(|window| window.input.len() + 1).max().unwrap_or(0);
+        let text_hash = digest(&(&sample.documents, reading.identity(&sample.documents, longest)));
         let protocol = Protocol::of(&(SCORING_VERSION, &text_hash, &windows, also));
         let (protocol, quantity) = match &pairs {
             Some(pairs) => (Protocol::of(&(protocol, pairs.protocol())), Quantity::Preference),

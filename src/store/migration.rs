@@ -34,6 +34,7 @@ impl Store {
             }
             // This reads whole histories, so it needs the present tables.
             if from < 2 {
+                self.execute_batch(include_str!("retire-rows-of-format-1.sql"))?;
                 self.convert_conditions_of_format_1()?;
             }
             self.pragma("user_version", FORMAT as u32)

@@ -47,6 +47,16 @@ impl Reading {
         if has_prompt { self.replies_within_completions } else { self.turns == Turns::Assistant }
     }
 
+    /// Equal for two readings when they score the same text of these documents, whatever the tokenizer.
+    /// `longest` is the most tokens in a row.
+    pub fn identity(&self, documents: &[Document], longest: usize) -> serde_json::Value {
+        let cut = self.truncation.filter(|cut| longest >= cut.length).map(|cut| (cut.length, cut.keeps_end));
+        match documents.iter().find_map(|document| self.scope(document)) {
+            Some(scope) => serde_json::json!([scope, cut]),
+            None => serde_json::json!(self.given.unwrap_or_default()),
+        }
+    }
+
     /// What a reader of this set's figures should know of the tokens behind them.
     pub fn notes(&self, set: &str, documents: &[Document]) -> Vec<String> {
         let Some(row) = documents.iter().find(|document| self.scope(document).is_some()) else { return Vec::new() };

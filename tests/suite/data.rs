@@ -215,8 +215,9 @@ fn what_spreadsheets_and_people_put_around_a_table_is_not_text() {
 fn tokens_labelled_minus_100_are_context_only() {
     let (scene, first) = (Scene::new(), read_json(fixture("hf-gpt2/expected.json"))["first_document"].take());
     let (ids, losses) = (&first["token_ids"].as_array().unwrap()[..30], &first["nll"].as_array().unwrap()[..30]);
-    let labels = [&vec![json!(-100); 10], &ids[10..]].concat();
-    scene.write("ids.jsonl", json!({"input_ids": ids, "labels": labels}).to_string());
+    let labels = [&vec![json!(-100); 11], &ids[10..]].concat();
+    let prefix = read_json(fixture("hf-gpt2/config.json"))["bos_token_id"].take();
+    scene.write("ids.jsonl", json!({"input_ids": ([&[prefix], ids].concat()), "labels": labels}).to_string());
     for (flags, from) in [("", 10), ("--turns all", 0)] {
         let found = scene.json(&format!("eval @hf-gpt2 --prompts none --val ids.jsonl {flags}"));
         let total: f64 = losses[from..].iter().map(|loss| loss.as_f64().unwrap()).sum();

@@ -92,7 +92,7 @@ fn absurd_sizes_and_nesting_are_refused_under_a_memory_cap() {
     for (name, bytes, part) in cases {
         let scene = Scene::new();
         copy(fixture("hf-llama"), scene.path("model"));
-        scene.write("chat.jsonl", json!({"prompt": "a", "completion": "b"}).to_string());
+        scene.write("chat.jsonl", json!({"question": "a", "answer": "b"}).to_string());
         scene.write(name, bytes);
         capped(
             &scene,

@@ -150,7 +150,9 @@ fn a_loss_that_the_trainers_own_contradicts_is_flagged() {
     assert_eq!(sound["notes"], json!([]));
     assert_close(&sound["trainer"]["val_loss"], 2.6281);
 
-    fs::copy(fixture("hf-mistral/tokenizer.json"), scene.path("out/checkpoint-88/tokenizer.json")).unwrap();
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        copy(fixture("hf-mistral").join(name), scene.path("out/checkpoint-88").join(name));
+    }
     assert_has(scene.json(eval)["notes"].to_string(), "no better than chance");
     assert_has(
         scene.once("out --val val.jsonl --prompts none")["notes"].to_string(),

@@ -149,7 +149,9 @@ fn other_text_or_another_tokenizer_starts_another_curve() {
     assert_scored_as(&scene.once(SCORING), 22, 22);
 
     scene.save(66, 66);
-    copy(fixture("hf-gpt2/tokenizer.json"), scene.path("out/checkpoint-66/tokenizer.json"));
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        copy(fixture("hf-gpt2").join(name), scene.path("out/checkpoint-66").join(name));
+    }
     let run = scene.once(SCORING);
     assert_eq!((&run["verdict"], &run["best_step"]), (&"too_early".into(), &66.into()));
     assert_has(run["notes"].to_string(), "2 results on val used another tokenizer");
@@ -238,6 +240,30 @@ fn a_state_folder_of_format_1_goes_on_with_its_kept_best_in_another_place() {
     (22..=176).step_by(22).for_each(|step| assert_scored_as(&run, step, step));
     assert_eq!((scene.names(), &run["notes"]), (vec!["out".into()], &serde_json::json!([])));
     assert!(!scene.path("fired").exists(), "version 0.1.0 had acted on this verdict");
+}
+
+#[test]
+fn conversations_that_format_1_froze_start_a_new_curve_and_the_kept_best_survives() {
+    let scene = state_of_format_1();
+    let frozen = r#"[{"chat": [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Mina."}]}]"#;
+    let database = scene.database();
+    database.execute("UPDATE samples SET documents = ?", [frozen]).unwrap();
+    database.execute("UPDATE losses SET loss = 9", []).unwrap();
+    // The keys hold the data's path, so the run is put where it would have been had it been watched here.
+    let recorded = Scene::with_steps(&[22]);
+    recorded.once(&SCORING.replace("val.jsonl", scene.path("val.jsonl").to_str().unwrap()));
+    let keys = |row: &rusqlite::Row| Ok([row.get::<_, String>(0)?, row.get(1)?]);
+    let [sample, recipe] = recorded.database().query_row("SELECT sample_key, recipe FROM splits", [], keys).unwrap();
+    database.execute("UPDATE samples SET sample_key = ?", [&sample]).unwrap();
+    database.execute("UPDATE splits SET sample_key = ?, recipe = ?", [&sample, &recipe]).unwrap();
+    database.execute("UPDATE losses SET recipe = ?", [&recipe]).unwrap();
+    let losses = scene.count("losses");
+    assert_eq!(at(&scene.status(), 22)["splits"]["val"]["loss"], 9.0);
+
+    let run = scene.once(SCORING);
+    crate::keeping::assert_keeps_88(&scene, &run);
+    [88, 132, 154].into_iter().for_each(|step| assert_scored_as(&run, step, step));
+    assert_eq!((at(&run, 22)["splits"].get("val"), scene.count("losses")), (None, losses + 3));
 }
 
 #[test]
