@@ -27,7 +27,7 @@ const DEFAULT_SAMPLE_BYTES: u64 = 256 << 10;
 pub const DEFAULT_CPU_SHARE: f64 = 0.05;
 pub const MAX_SAMPLE_BYTES: u64 = 64 << 20;
 pub const MAX_NEW_TOKENS: usize = 4096;
-const MAX_CONTEXT: usize = 1 << 17;
+pub const MAX_CONTEXT: usize = 1 << 17;
 const MAX_THREADS: usize = 1024;
 pub const MAX_SHOTS: usize = 100;
 

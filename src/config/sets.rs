@@ -1,10 +1,12 @@
 //! The bodies of text that a run is scored on, and the hashes under which their samples and losses are filed.
 
+use std::path::{Path, PathBuf};
+
 use serde::{Deserialize, Serialize};
 
 use super::{SampleSize, Sets, Settings, Turns};
-use crate::files;
 use crate::record::{AnyPath, Facts, Recipe, SampleKey, TRAIN};
+use crate::{files, hub};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Split {
@@ -39,7 +41,7 @@ impl SetRecipes {
             context: settings.context,
             turns: settings.turns,
             model: settings.model_recipe(),
-            reference: settings.reference.as_ref().map(resolved),
+            reference: settings.reference.as_ref().map(|name| AnyPath(lasting_name(name))),
         }
     }
 
@@ -72,4 +74,12 @@ impl SetRecipes {
         let sample_key = SampleKey::of(&(path, size, &self.text_field));
         Split { name: name.to_owned(), path: path.clone(), size, sample_key, recipe: self.recipe(sample_key) }
     }
+}
+
+/// The same for a folder after it has been deleted.
+fn lasting_name(model: &Path) -> PathBuf {
+    if !model.exists() && hub::cached(model, None).is_some() {
+        return model.to_owned();
+    }
+    files::canonical(&std::path::absolute(model).unwrap_or(model.to_owned()))
 }

@@ -200,9 +200,13 @@ impl<'a> Prepared<'a> {
         context: usize,
     ) -> Result<Self> {
         let (settings, within) = (&job.settings, |positions| Limits { positions, ..limits });
-        let samples = sampling::samples(job, tokenizer, &emit, &mut progress("sampling"))?;
+        let text_field = subject.checkpoint.rows.text_field.as_deref();
+        let mut samples = sampling::samples(job, text_field, tokenizer, &emit, &mut progress("sampling"))?;
         let reading = Reading::new(settings, &subject.checkpoint.rows);
         let (mut splits, mut notes, mut row) = (Vec::new(), subject.notes.clone(), Vec::new());
+        for ((split, _), sample) in job.losses().zip(&mut samples) {
+            notes.extend(reading.unpair(&split.name, &mut sample.documents));
+        }
         let has_pairs = samples.iter().any(|sample| loss::pairs_in(sample).is_ok_and(|pairs| !pairs.is_empty()));
         let reference = if has_pairs { Reference::find(job, subject, &mut notes)? } else { None };
         for ((split, _), sample) in job.losses().zip(&samples) {
@@ -252,8 +256,12 @@ impl<'a> Prepared<'a> {
                     }
                 }
                 Work::Texts(texts) => {
-                    ready.texts =
-                        Some(texts::Scoring { texts, reading: reading.clone(), tokenizer, limits: within(context) });
+                    ready.texts = Some(texts::Scoring {
+                        texts,
+                        reading: reading.clone().uncut(),
+                        tokenizer,
+                        limits: within(context),
+                    });
                 }
             }
         }

@@ -63,7 +63,7 @@ impl Prepared {
                 Unsupported,
                 "{} has no tokens to score",
                 split.path.display(),
-                advice = "conversations need an assistant's turn, or `turns: all`"
+                advice = "rows need a reply that begins before they are cut to the trainer's length; set `context`, or `turns: all`"
             );
         }
         let cuts = if pairs.is_some() { Cuts::between_units(&units) } else { Cuts::new(&units) };

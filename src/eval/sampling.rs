@@ -14,9 +14,18 @@ use crate::text::sample;
 
 /// The sample of each of the job's splits, frozen now if it was not before. The training data is read once,
 /// both for its own sample and to look for the validation documents in it.
-pub fn samples(job: &Job, tokenizer: &Tokenizer, emit: &dyn Fn(Event), progress: Progress) -> Result<Vec<Sample>> {
+///
+/// `trainers_text` is the column that the trainer takes for `text`.
+pub fn samples(
+    job: &Job,
+    trainers_text: Option<&str>,
+    tokenizer: &Tokenizer,
+    emit: &dyn Fn(Event),
+    progress: Progress,
+) -> Result<Vec<Sample>> {
     let mut freeze = |split: &Split, see: &mut dyn FnMut(u64)| {
-        let corpus = Corpus::open(&split.path, job.settings.text_field.as_deref(), tokenizer.size())?;
+        let corpus = Corpus::open(&split.path, job.settings.text_field.as_deref(), tokenizer.size())?
+            .taking_as_text(trainers_text);
         let total = corpus.bytes();
         sample::freeze(split, &corpus, tokenizer, &mut |hash, read| {
             see(hash);

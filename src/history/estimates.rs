@@ -19,6 +19,9 @@ const NEAR_THE_BEST: f64 = 0.05;
 /// The share of a move that may be the text's doing.
 const UNSURE_MOVE: f64 = 0.5;
 
+/// Rounding moves a preference loss by less than this.
+const SAME_ON_EVERY_PAIR: f64 = 1e-4;
+
 /// A loss that shallower ones can be placed by, with what it is shown as.
 struct Reference<'a> {
     stage_losses: &'a [f64],
@@ -92,7 +95,10 @@ fn place_preference(figures: &Figures, stage: usize, deeper: &[Reference]) -> Op
     let best = sound.min_by(|a, b| {
         a.is_superseded.cmp(&b.is_superseded).then(a.figures.deciding_loss().total_cmp(&b.figures.deciding_loss()))
     });
-    let Some(best) = best.filter(|_| own.loss.is_finite()) else { return Some(own) };
+    // The reference itself has one loss on every pair, so a few of them give it exactly.
+    let is_exact = own.loss_margin.is_some_and(|margin| margin < SAME_ON_EVERY_PAIR)
+        && own.reward_margin.abs() < SAME_ON_EVERY_PAIR;
+    let Some(best) = best.filter(|_| own.loss.is_finite() && !is_exact) else { return Some(own) };
     let (shown, shared) = (best.figures.preference?, best.stage_preferences[stage]);
     let unscored = own.loss_margin.map(|margin| margin * (1.0 - figures.share).sqrt());
     // A difference on a few pairs must not take it below zero, where most of these losses cannot go.
@@ -186,6 +192,10 @@ mod tests {
         };
         // The first pairs are easy, and the cross-entropy is lowest where the preference loss is not.
         let (best, other) = (with(loss(3.0, Some(3.0)), 0.01, 0.4), with(loss(2.0, Some(2.0)), 0.5, 0.6));
+        let mut start = with(loss(2.0, None), 0.69, 0.69);
+        let exact = Preference { loss: 0.69, accuracy: 0.0, reward_margin: 0.0, loss_margin: Some(0.0) };
+        start.part.as_mut().unwrap().preference = Some(exact);
+        assert_eq!(shown(vec![start, best.clone()]).preference, Some(exact));
         let found = shown(vec![with(loss(2.0, None), 0.03, 0.03), best, other]).preference.unwrap();
         for (found, expected) in [(found.loss, 0.42), (found.accuracy, 0.58), (found.reward_margin, -0.42)] {
             assert!((found - expected).abs() < 1e-9, "{found} is not {expected}");

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::hf::{ARGUMENTS, STATE};
 use super::trainer_state::read_trainer_state;
 use super::{Checkpoint, RowSettings, labelled_step, objective};
+use crate::config::MAX_CONTEXT;
 use crate::files;
 use crate::pickle::Archive;
 use crate::record::{Objective, Start, TrainerSettings};
@@ -40,10 +41,14 @@ pub(super) fn describe(dir: &Path, found: &mut Checkpoint) -> Result<()> {
         }
         let length = ["max_length", "max_seq_length"].iter().find_map(|key| arguments.get(key)?.count());
         found.training_length = length.filter(|&length| length > 0).map(|length| length as usize);
+        if found.rows.is_unbounded {
+            found.training_length = Some(MAX_CONTEXT);
+        }
         if arguments.get("save_strategy").and_then(|strategy| strategy.argument(0)?.str()) == Some("best") {
             found.facts.hides_overfitting =
                 Some("the Trainer saves only when its metric improves; set save_strategy=\"steps\"".into());
         }
     }
+    found.rows.logs_cross_entropy = found.facts.objective == Objective::CrossEntropy && !found.logged.is_empty();
     Ok(())
 }

@@ -100,8 +100,14 @@ pub enum Document {
     Tokens(Vec<u32>),
     /// A row's token ids, and for each whether the row marks it as one to learn.
     Labelled(Vec<u32>, Vec<bool>),
-    /// The same with a `completion_mask`, which a trainer may be told to ignore, as the last of the three.
-    Completed(Vec<u32>, Vec<bool>, Vec<bool>),
+    /// The same with a `completion_mask`, which a trainer may ignore.
+    Completed {
+        ids: Vec<u32>,
+        labelled: Vec<bool>,
+        completion: Vec<bool>,
+        /// Whether the row still has its `prompt` and `completion`, by which TRL decides that if it is not told.
+        has_texts: bool,
+    },
     Conversation(Box<Conversation>),
     /// A conversation as format 1 stored it.
     Chat(Vec<Message>),
@@ -117,6 +123,9 @@ pub enum Document {
 pub struct Pair {
     pub chosen: Document,
     pub rejected: Document,
+    /// The conversation that the row also holds, for a supervised run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub messages: Option<Document>,
 }
 
 impl From<Conversation> for Document {
@@ -144,7 +153,7 @@ impl Document {
             }
             Self::Chat(messages) => return Self::from(Conversation::of(messages)).excerpt(),
             Self::Pair(pair) => return pair.chosen.excerpt(),
-            Self::Tokens(ids) | Self::Labelled(ids, _) | Self::Completed(ids, ..) => {
+            Self::Tokens(ids) | Self::Labelled(ids, _) | Self::Completed { ids, .. } => {
                 return format!("{} token ids, from {:?}", ids.len(), &ids[..ids.len().min(6)]);
             }
         };

@@ -83,9 +83,11 @@ impl Objective {
                 return Some(Caveat { reason: reason.into(), names_best: false });
             }
             (Self::CrossEntropy, _) | (Self::Dpo(_), Quantity::Preference) => return None,
-            (Self::Dpo(_), _) => {
-                (Method::Preference, "DPO", "the held-out preference loss, for which give preference rows as --val")
-            }
+            (Self::Dpo(_), _) => (
+                Method::Preference,
+                "DPO",
+                "the held-out preference loss, for which give `watch` preference rows as --val",
+            ),
         };
         let names_best = match quantity {
             Quantity::Preference => true,

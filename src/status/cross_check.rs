@@ -10,7 +10,7 @@ const PROTOCOL_NATS: f64 = 0.1;
 const CHANCE: f64 = 0.95;
 const LEARNED: f64 = 0.75;
 
-const CAUSES: &str = "likely causes are a wrong tokenizer, edited model code or other data";
+const CAUSES: &str = "likely causes are other turns than it scores, a wrong tokenizer, edited model code or other data";
 
 /// A warning, if the two are of one quantity and cannot both be right about the same model and text.
 pub fn cross_check(

@@ -68,13 +68,15 @@ impl Encoded {
             Document::Exchange(question, answer) if tokenizer.chat.is_some() => {
                 return Self::new(&Conversation::exchange(question, answer).into(), tokenizer, reading);
             }
-            Document::Labelled(ids, _) | Document::Completed(ids, ..) if !reading.heeds_labels => {
+            Document::Labelled(ids, _) | Document::Completed { ids, .. } if !reading.heeds_labels => {
                 Masked::whole(ids.clone())
             }
-            Document::Completed(ids, labelled, completion) if reading.completion_only => {
+            Document::Completed { ids, labelled, completion, has_texts }
+                if reading.heeds_completion_mask(*has_texts) =>
+            {
                 Masked::whole(ids.clone()).within(labelled).within(completion)
             }
-            Document::Labelled(ids, labelled) | Document::Completed(ids, labelled, _) => {
+            Document::Labelled(ids, labelled) | Document::Completed { ids, labelled, .. } => {
                 Masked::whole(ids.clone()).within(labelled)
             }
             Document::Completion(..) | Document::Exchange(..) | Document::Conversation(_) => {

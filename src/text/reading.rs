@@ -16,6 +16,8 @@ pub struct Reading {
     pub heeds_labels: bool,
     pub heeds_switches: bool,
     pub truncation: Option<Truncation>,
+    /// Whether the user asked for a preference loss by naming its reference.
+    has_reference: bool,
     given: Option<Turns>,
     trainer: RowSettings,
 }
@@ -23,7 +25,8 @@ pub struct Reading {
 impl Reading {
     pub fn new(settings: &Settings, trainer: &RowSettings) -> Self {
         let reading = Self::with(settings.turns, trainer);
-        Self { truncation: reading.truncation.filter(|_| settings.context.is_none()), ..reading }
+        let truncation = reading.truncation.filter(|_| settings.context.is_none());
+        Self { truncation, has_reference: settings.reference.is_some(), ..reading }
     }
 
     pub fn with(given: Option<Turns>, trainer: &RowSettings) -> Self {
@@ -35,11 +38,40 @@ impl Reading {
             completion_only: asked.or(trainer.completion_only).unwrap_or(true),
             heeds_labels: asked != Some(false),
             // TRL learns from a turn whatever its weight.
-            heeds_switches: asked.is_some() || trainer.assistant_only.is_none(),
+            heeds_switches: asked.is_some() || !trainer.is_supervised(),
             truncation: trainer.truncation,
+            has_reference: false,
             given,
             trainer: trainer.clone(),
         }
+    }
+
+    pub fn uncut(self) -> Self {
+        Self { truncation: None, ..self }
+    }
+
+    /// A supervised run has no use for a rejected reply, so its preference rows become what it would learn from.
+    /// Returns a note if any did.
+    pub fn unpair(&self, set: &str, documents: &mut [Document]) -> Option<String> {
+        let mut column = None;
+        for document in documents.iter_mut().filter(|_| !self.has_reference) {
+            let Document::Pair(pair) = document else { continue };
+            (*document, column) = match &pair.messages {
+                Some(messages) if self.trainer.is_supervised() || self.trainer.logs_cross_entropy => {
+                    (messages.clone(), Some("messages"))
+                }
+                None if self.trainer.is_supervised() => (pair.chosen.clone(), Some("chosen")),
+                _ => continue,
+            };
+        }
+        column.map(|column| {
+            format!("This run is supervised, so the pairs of {set} are scored by their column {column}; give `reference` for a preference loss.")
+        })
+    }
+
+    pub(super) fn heeds_completion_mask(&self, has_texts: bool) -> bool {
+        let is_told = self.given.is_some() || self.trainer.completion_only.is_some();
+        self.completion_only && (is_told || has_texts || !self.trainer.is_supervised())
     }
 
     /// Tokens that count only if they are the assistant's.
@@ -59,13 +91,19 @@ impl Reading {
 
     /// What a reader of this set's figures should know of the tokens behind them.
     pub fn notes(&self, set: &str, documents: &[Document]) -> Vec<String> {
-        let Some(row) = documents.iter().find(|document| self.scope(document).is_some()) else { return Vec::new() };
+        let Some(row) = documents.iter().find(|document| self.scope(document).is_some()) else {
+            let has_text = documents.iter().any(|document| matches!(document, Document::Text(_)));
+            let note = format!(
+                "The loss on {set} is on each text after a prefix token, while the trainer's is on its text and an end token."
+            );
+            return Vec::from_iter((has_text && self.trainer.is_supervised()).then_some(note));
+        };
         let scope = self.scope(row).unwrap_or_default();
         let as_trained = Self::with(None, &self.trainer).scope(row).unwrap_or_default();
-        let is_recorded = self.trainer.assistant_only.is_some() && !matches!(row, Document::Pair(_));
+        let is_recorded = self.trainer.is_supervised() && !matches!(row, Document::Pair(_));
         let comparison = match self.given {
-            _ if is_recorded && scope == as_trained => ", as in the trainer's loss".to_owned(),
-            _ if is_recorded => format!(", while the trainer's loss is on {as_trained}"),
+            _ if is_recorded && scope == as_trained => ", as the trainer was set to learn".to_owned(),
+            _ if is_recorded => format!(", while the trainer was set to learn {as_trained}"),
             None if row.is_conversation() && !matches!(row, Document::Pair(_)) => "; `turns` changes that".to_owned(),
             _ => String::new(),
         };
@@ -81,9 +119,12 @@ impl Reading {
             Document::Text(_) | Document::Tokens(_) => return None,
             Document::Pair(_) => return Some("the chosen replies"),
             Document::Labelled(_, marks) if !marks.contains(&false) => return None,
-            Document::Labelled(..) | Document::Completed(..) if !self.heeds_labels => return Some("all tokens"),
-            Document::Completed(..) if self.completion_only => return Some("the completions"),
-            Document::Labelled(..) | Document::Completed(..) => return Some("the tokens that the rows mark"),
+            Document::Labelled(..) | Document::Completed { .. } if !self.heeds_labels => return Some("all tokens"),
+            Document::Completed { has_texts, .. } if self.heeds_completion_mask(*has_texts) => {
+                return Some("the completions");
+            }
+            Document::Completed { labelled, .. } if !labelled.contains(&false) => return Some("all tokens"),
+            Document::Labelled(..) | Document::Completed { .. } => return Some("the tokens that the rows mark"),
             Document::Completion(..) if self.completion_only => return Some("the completions"),
             Document::Completion(..) => return Some("prompts and completions"),
             Document::Conversation(conversation) => conversation.prompt_turns.is_some(),

@@ -9,7 +9,7 @@ use crate::record::{Conversation, Document, Turn};
 pub fn text_of(document: Document, tokenizer: &Tokenizer) -> Result<Vec<u8>> {
     Ok(match document {
         Document::Text(text) => text.into_bytes(),
-        Document::Tokens(ids) | Document::Labelled(ids, _) | Document::Completed(ids, ..) => {
+        Document::Tokens(ids) | Document::Labelled(ids, _) | Document::Completed { ids, .. } => {
             tokenizer.bytes(&ids, false)?
         }
         Document::Conversation(conversation) => {

@@ -230,7 +230,9 @@ impl Judge {
             }
         };
         let alert = alert_at(counted - sampling.doubt / best_val.abs().max(f64::MIN_POSITIVE));
-        let is_in_doubt = sampling.doubt > 0.0 && alert_at(counted) != alert;
+        // A few pairs are so noisy that even a sharp rise may not count, or its best may pass for a lucky one.
+        let may_be_hidden = self.quantity == Quantity::Preference && alert.is_none() && rise > limits.sharp_rise;
+        let is_in_doubt = sampling.doubt > 0.0 && (alert_at(counted) != alert || may_be_hidden);
         // A short run has not shown its noise, and its trend is all in the steep start.
         let has_turned = rise > limits.rise && self.vals.len() <= noise::SHORT_RUN;
         let is_above = stands_out || has_turned || holds(State::AboveBest, limits.rise.max(4.0 * noise));

@@ -107,6 +107,19 @@ fn a_part_scored_rise_is_an_alert_only_beyond_its_doubt() {
 }
 
 #[test]
+fn a_sharp_rise_on_a_few_noisy_pairs_calls_for_more_of_them() {
+    let last = |doubt: f64| {
+        let mut judge = Judge::new(Thresholds::default(), true).of(Quantity::Preference);
+        let curve = [(0.6, 0.69), (0.3, 0.53), (0.1, 0.65), (0.05, 0.72)].into_iter().zip(1..);
+        let mut sampling = |_, _| Sampling { error: 0.25, doubt, train_change: None };
+        let each = curve
+            .map(|((train, val), step)| judge.next(Point { step, train: Some(train), val: Some(val) }, &mut sampling));
+        each.fold(None, |_, verdict| Some((verdict.state.alerts(), verdict.is_in_doubt))).unwrap()
+    };
+    assert_eq!([0.4, 0.0].map(last), [(false, true), (false, false)]);
+}
+
+#[test]
 fn one_lucky_low_among_ordinary_losses_is_no_alert() {
     let train: Vec<_> = (0..16).map(|at| 3.0 * 0.9f64.powi(at)).collect();
     for (lucky, depth, pace) in [(1, 0.08, 0.01), (4, 0.03, 0.005), (6, 0.1, 0.015), (9, 0.06, 0.0)] {

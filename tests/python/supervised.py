@@ -11,13 +11,15 @@ from reference import FIXTURES
 from row_shapes import shapes
 
 RUNS = {
-    "all": ("messages", {}),
+    "all": ("messages", {"dataset_text_field": "formatted"}),
     "replies": ("messages", {"assistant_only_loss": True}),
     "cut": ("messages", {"assistant_only_loss": True, "max_length": 48}),
     "completions": ("prompt", {}),
     "prompts-too": ("prompt", {"completion_only_loss": False}),
     "plain": ("plain", {}),
     "tokenized": ("input_ids", {"completion_only_loss": True}),
+    "mask-ignored": ("input_ids", {}),
+    "unprepared": ("labels", {"max_length": 8, "dataset_kwargs": {"skip_prepare_dataset": True}}),
 }
 SHAPES = ["three exchanges", "earlier reasoning", "thinking off", "call", "two calls", "completion after replies"]
 
@@ -30,6 +32,8 @@ def rows(kind, seeds, tokenizer):
     if kind == "plain":
         return [{"prompt": prompt, "completion": f" {completion}"} for prompt, completion in pairs]
     ids = [tokenizer.encode(prompt + completion) for prompt, completion in pairs]
+    if kind == "labels":
+        return [{"input_ids": one, "labels": [-100] * 5 + one[5:]} for one in ids]
     return [{"input_ids": one, "completion_mask": [int(at >= 5) for at in range(len(one))]} for one in ids]
 
 

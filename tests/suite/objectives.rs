@@ -154,6 +154,16 @@ fn a_reference_is_scored_once_and_another_reference_or_beta_starts_a_new_curve()
 }
 
 #[test]
+fn a_reference_that_was_named_by_a_relative_path_may_be_deleted() {
+    let scene = paired_scene();
+    save_tuned(&scene, "hf-qwen3", 1, 2.0);
+    let watch = || scene.once(&format!("out {PAIRS} --reference hf-qwen3"));
+    let before = watch();
+    fs::remove_dir_all(scene.path("hf-qwen3")).unwrap();
+    assert_figures(preference(&watch(), 1), preference(&before, 1));
+}
+
+#[test]
 fn a_full_fine_tune_raises_no_alert_until_its_reference_is_known() {
     let scene = paired_scene();
     (1..=5).for_each(|step| save_tuned(&scene, "hf-qwen3", step, step as f32));

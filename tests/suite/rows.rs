@@ -102,6 +102,8 @@ fn what_bears_on_the_text_and_is_not_understood_is_refused_by_name() {
         (json!({"messages": [turn("user", "Q")], "tools": "count"}), "tools"),
         (json!({"question": "Q", "choices": ["a", "b"], "answer": 1}), "choices"),
         (json!({"problem": "Q", "solution": "Since", "answer": "A"}), "solution"),
+        (json!({"id": "1011", "data": ["Q", "A"]}), "data"),
+        (json!({"topic": "Ropes", "data": ["Who carried it?", "Mina"]}), "data"),
         (json!({"prompt": "Q", "responses": ["a", "b"]}), "responses"),
         (json!({"prompt": "Q", "completion": "A", "system": "S"}), "system"),
         (json!({"prompt": "Q", "completion": "A", "label": false}), "label"),
@@ -130,6 +132,16 @@ fn a_template_that_hides_the_replies_is_refused_unless_all_turns_count() {
     }
 }
 
+#[test]
+fn a_template_may_count_its_turns() {
+    let scene = chat_scene();
+    let template = "{% for i in range(messages | length) %}<{{ messages[i].role }}>{{ messages[i].content }}.{% endfor %}\
+                    {{ '<assistant>' if add_generation_prompt }}";
+    scene.write("model/chat_template.jinja", template);
+    let row = json!({"messages": [turn("user", "Q"), turn("assistant", "a")]});
+    assert_eq!(shown(&scene, row, ""), "<user>Q.<assistant>⟦a.⟧");
+}
+
 /// The expected text is what transformers 5.27 renders.
 #[test]
 fn a_template_writes_values_as_python_does() {
@@ -143,6 +155,8 @@ fn a_template_writes_values_as_python_does() {
             "x | tojson(sort_keys=true, ensure_ascii=true, separators=(',', ':'))",
             r#"{"a":"\u00e9'\n\ud83d\ude42","b":[1e-07,2.0,1e+16,null,true],"c":{}}"#,
         ),
+        (r#"'<a href="/">it\'s</a>' | e"#, "&lt;a href=&#34;/&#34;&gt;it&#39;s&lt;/a&gt;"),
+        ("'tool_call (sub-TASK)' | title", "Tool_call (Sub-Task)"),
         ("[x.c, x.b[:1]] | tojson(indent=1)", "[\n {},\n [\n  1e-07\n ]\n]"),
     ];
     for (expression, expected) in cases {
@@ -156,7 +170,7 @@ fn a_template_writes_values_as_python_does() {
 fn the_loss_on_a_real_fine_tune_is_the_trainers_own_whatever_it_masks() {
     let scene = Scene::new();
     let runs = python("supervised.py", &[scene.path("").as_os_str()]);
-    assert_eq!(runs.len(), 7);
+    assert_eq!(runs.len(), 9);
     for trained in runs {
         let name = trained["run"].as_str().unwrap();
         let flags = format!("--val {name}-val.jsonl --prompts none --precision f32");
@@ -168,8 +182,24 @@ fn the_loss_on_a_real_fine_tune_is_the_trainers_own_whatever_it_masks() {
             assert!((ours - theirs).abs() < 1e-3, "{name} at step {step}: {ours} is not {theirs}");
         }
         assert_eq!(run["verdict"], "improving", "{name}");
-        assert_has(run["notes"].to_string(), "as in the trainer's loss");
+        assert_has(run["notes"].to_string(), "as the trainer was set to learn");
     }
+    // Rows that also hold a pair, as UltraFeedback's do, and a column of text that the trainer was told of.
+    let rows = std::fs::read_to_string(scene.path("all-val.jsonl")).unwrap();
+    let with_pair = |row: &str| {
+        let mut row: Value = serde_json::from_str(row).unwrap();
+        (row["prompt"], row["chosen"], row["rejected"]) = ("Q".into(), "A".into(), "B".into());
+        row.to_string() + "\n"
+    };
+    scene.write("paired.jsonl", rows.lines().map(with_pair).collect::<String>());
+    scene.write("texts.jsonl", json!({"text": "Not this.", "formatted": "This"}).to_string());
+    let split = |file: &str| scene.json(&format!("eval all --val {file} --prompts none"))["splits"]["val"].take();
+    assert_close(&split("paired.jsonl")["loss"], split("all-val.jsonl")["loss"].as_f64().unwrap());
+    assert_eq!((&split("paired.jsonl")["preference"], &split("texts.jsonl")["bytes"]), (&Value::Null, &json!(4)));
+
+    let scored = scene.json("score cut cut-val.jsonl")["documents"].take();
+    assert!(scored.as_array().unwrap().iter().all(|document| document["tokens"].as_u64() > Some(0)), "{scored}");
+
     let notes = scene.json("eval all --val all-val.jsonl --prompts none --turns assistant")["notes"].to_string();
-    assert_has(notes, "is on the assistant's turns, while the trainer's loss is on all turns");
+    assert_has(notes, "is on the assistant's turns, while the trainer was set to learn all turns");
 }

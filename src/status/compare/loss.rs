@@ -219,7 +219,7 @@ pub fn compare(store: &Store, runs: &[&Run], a: &str, b: &str, split: Option<&st
             "{} and {} were scored on different text, so they cannot be compared",
             first.run,
             other.run,
-            advice = "watch both with the same --val and --sample-bytes"
+            advice = "watch both with the same --val and --sample-bytes, and for conversations the same --turns and --context"
         );
     }
     let (whole_documents, contexts_differ) = (

@@ -29,6 +29,9 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     });
     environment.add_filter("tojson", tojson);
     environment.add_filter("string", |value: &Value| text(value));
+    environment.add_filter("e", escape);
+    environment.add_filter("escape", escape);
+    environment.add_filter("title", title);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
         matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined)
@@ -44,6 +47,25 @@ fn text(value: &Value) -> Result<String, Error> {
         }
         _ => Ok(value.to_string()),
     }
+}
+
+fn escape(value: &Value) -> Result<String, Error> {
+    let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("'", "&#39;"), ("\"", "&#34;")];
+    Ok(entities.into_iter().fold(text(value)?, |text, (character, entity)| text.replace(character, entity)))
+}
+
+/// For Jinja, a word starts after a space, a hyphen or an opening bracket.
+fn title(text: &str) -> String {
+    let (mut titled, mut starts_word) = (String::new(), true);
+    for character in text.chars() {
+        titled.push_str(&if starts_word {
+            character.to_uppercase().to_string()
+        } else {
+            character.to_lowercase().to_string()
+        });
+        starts_word = character.is_whitespace() || "-({[<".contains(character);
+    }
+    titled
 }
 
 /// As `json.dumps` writes it.

@@ -224,6 +224,9 @@ fn instrumented(source: &str) -> String {
     let untouched = format!(r"\{{#.*?#\}}|\{{%[-+]?\s*raw\s*[-+]?%\}}.*?endraw|\{{\{{(?:{STRING}|.)*?\}}\}}");
     let tag = format!(r"\{{%(?<left>[-+]?)\s*(?<name>\w+)(?<rest>(?:{STRING}|.)*?)(?<right>[-+]?)%\}}");
     let pattern = Regex::new(&format!("(?s){untouched}|{tag}")).expect("a valid pattern");
+    // A loop may go over the indices of a list.
+    let counted =
+        Regex::new(r"\bin\s+range\((?:\d+\s*,)?\s*(\w+)\s*\|\s*(?:length|count)\s*\)").expect("a valid pattern");
     let replace = |found: &Captures| {
         let Some(name) = found.name("name") else { return found[0].to_owned() };
         let (left, rest, right) = (&found["left"], &found["rest"], &found["right"]);
@@ -234,6 +237,10 @@ fn instrumented(source: &str) -> String {
                 // In `for index, turn in ...`, it is the last name.
                 let names = rest.split_whitespace().take_while(|word| *word != "in").collect::<String>();
                 let item = names.rsplit(',').next().unwrap_or_default().trim_matches(['(', ')']);
+                let item = match counted.captures(rest) {
+                    Some(list) => format!("{0}[{item}] if {0} is sequence", &list[1]),
+                    None => item.to_owned(),
+                };
                 format!("{{%{left} do stepwatch_loop() %}}{{% for {rest} %}}{{% do stepwatch_item({item}) {right}%}}")
             }
             "endfor" => format!("{{%{left} endfor %}}{{% do stepwatch_done() {right}%}}"),

@@ -67,6 +67,8 @@ pub struct Shard {
 pub struct Corpus {
     pub shards: Vec<Shard>,
     text_field: Option<String>,
+    /// A column that stands for `text` in the rows that have it.
+    text_alias: Option<String>,
     /// Bytes in one id of a token file without a header.
     id_width: usize,
     /// Bytes read so far from the files. Parquet counts each row as one of average size.
@@ -171,7 +173,26 @@ impl Corpus {
             refuse!(Unreadable, "{} holds no data files", path.display(), advice = "check the path");
         }
         let id_width = if vocabulary > 1 << 16 { 4 } else { 2 };
-        Ok(Self { shards, text_field: text_field.map(str::to_owned), id_width, bytes_read: Arc::default() })
+        Ok(Self {
+            shards,
+            text_field: text_field.map(str::to_owned),
+            text_alias: None,
+            id_width,
+            bytes_read: Arc::default(),
+        })
+    }
+
+    pub fn taking_as_text(self, column: Option<&str>) -> Self {
+        Self { text_alias: column.filter(|_| self.text_field.is_none()).map(str::to_owned), ..self }
+    }
+
+    fn document(&self, mut row: Value) -> Result<Document> {
+        if let Some(text) =
+            self.text_alias.as_ref().and_then(|alias| row.get_mut(alias)).filter(|text| text.is_string())
+        {
+            row["text"] = text.take();
+        }
+        rows::document(row, self.text_field.as_deref())
     }
 
     pub fn bytes(&self) -> u64 {
@@ -209,7 +230,7 @@ impl Corpus {
         let read = match shard.kind {
             Kind::Text => plain::read(self.lines(shard, offset)?, sink),
             Kind::Tokens => tokens::read(|offset| self.stream(shard, offset), offset, self.id_width, sink),
-            _ => self.rows_from(shard, offset, &mut |row| sink.put(rows::document(row, self.text_field.as_deref())?)),
+            _ => self.rows_from(shard, offset, &mut |row| sink.put(self.document(row)?)),
         };
         read.with_context(|| match offset {
             0 => shard.path.display().to_string(),
@@ -245,7 +266,7 @@ impl Corpus {
 
     /// The document of each of its [`rows`](Self::rows), whole, and empty ones too.
     pub fn documents(&self, lines: bool, take: &mut dyn FnMut(Document) -> Result<()>) -> Result<()> {
-        self.rows(lines, &mut |row| take(rows::document(row, self.text_field.as_deref())?).map(|()| true))
+        self.rows(lines, &mut |row| take(self.document(row)?).map(|()| true))
     }
 
     fn rows_from(&self, shard: &Shard, offset: u64, rows: Rows) -> Result<bool> {

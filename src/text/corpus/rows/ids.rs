@@ -4,14 +4,12 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::{Row, present, turns};
+use crate::config::MAX_CONTEXT;
 use crate::fault::{fault, refuse};
 use crate::record::Document;
 
 /// What stands in `labels` for a token that is not learnt.
 const IGNORED: i64 = -100;
-
-/// A row with more tokens than any context is a stream, and is cut into pieces.
-const LONGEST_ROW: usize = 1 << 17;
 
 /// Columns of 1 for a token that counts, and 0 for one that does not.
 const MASKS: [&str; 2] = ["assistant_masks", "loss_mask"];
@@ -58,8 +56,12 @@ pub(super) fn read(row: &Row, ids: &Value) -> Result<Document> {
     let id = |&at: &usize| u32::try_from(ids[at]).map_err(|_| fault!(Corrupt, "{} is not a token id", ids[at]));
     let ids = kept.iter().map(id).collect::<Result<Vec<_>>>()?;
     Ok(match completion {
-        Some(completion) => Document::Completed(ids, labelled, completion),
-        None if ids.is_empty() || ids.len() > LONGEST_ROW && !labelled.contains(&false) => Document::Tokens(ids),
+        Some(completion) => {
+            let has_texts = row.contains_key("prompt") && row.contains_key("completion");
+            Document::Completed { ids, labelled, completion, has_texts }
+        }
+        // A row with more tokens than any context is a stream, and is cut into pieces.
+        None if ids.is_empty() || ids.len() > MAX_CONTEXT && !labelled.contains(&false) => Document::Tokens(ids),
         None => Document::Labelled(ids, labelled),
     })
 }

@@ -134,15 +134,26 @@ fn recognised(mut row: Row) -> Result<Document> {
     }
 }
 
-/// A question is only half of a row, and so is any text beside a list of turns.
+/// A question is only half of a row, an id is no text, and lists and objects beside it may hold the rest.
 fn only_text(row: &Row) -> Option<&Value> {
     if row.len() == 1 {
         return row.values().next();
     }
     let mut texts = row.iter().filter(|(_, value)| value.is_string() || turns::list(value).is_some());
     let (name, value) = texts.next().filter(|_| texts.next().is_none())?;
-    let has_lists = row.values().any(|other| other[0].is_string() || other[0].is_object() || other.is_object());
-    (!(has_lists && QUESTIONS.contains(&name.to_lowercase().as_str()))).then_some(value)
+    let name = name.to_lowercase();
+    let others = row.values().map(text_length).sum::<usize>() - text_length(value);
+    let is_id = ["id", "uuid"].contains(&name.as_str()) || name.ends_with("_id");
+    let most_elsewhere = if QUESTIONS.contains(&name.as_str()) { 0 } else { text_length(value) };
+    (!is_id && others <= most_elsewhere).then_some(value)
+}
+
+fn text_length(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(text_length).sum(),
+        Value::Object(fields) => fields.values().map(text_length).sum(),
+        other => other.as_str().map_or(0, str::len),
+    }
 }
 
 fn completed(row: &Row, prompt: &Value, completion: &Value) -> Result<Document> {

@@ -8,7 +8,10 @@ use crate::fault::refuse;
 use crate::record::{Document, Pair, Turn};
 
 pub(super) fn read(row: &Row, chosen: &Value, rejected: &Value) -> Result<Document> {
-    let pair = |chosen, rejected| Ok(Document::Pair(Pair { chosen, rejected }.into()));
+    let pair = |chosen, rejected| {
+        let whole = present(row, "messages").map(|turns| conversation(row, turns::read(turns)?, Vec::new()));
+        Ok(Document::Pair(Pair { chosen, rejected, messages: whole.transpose()? }.into()))
+    };
     if let Some((prompt, chosen, rejected)) = as_plain_text(row, chosen, rejected)? {
         return pair(Document::Completion(prompt.clone(), chosen), Document::Completion(prompt, rejected));
     }
