@@ -63,6 +63,8 @@ fn sighup_replays_what_was_added_and_keeps_the_old_config_if_the_new_is_wrong() 
     scene.save(66, 66);
     assert_scored_as(&scene.wait_for_steps(&[22, 44, 66]), 66, 66);
     wait_for("the sheet", || (scene.count("generations") == 3).then_some(()));
+    // While a copy of step 44 is left, it would be replayed from that.
+    wait_for("the former best to go", || (crate::keeping::kept_steps(&scene.status()) == [66]).then_some(()));
 
     std::fs::remove_dir_all(scene.path("out/checkpoint-44")).unwrap();
     scene.write("p.txt", "If the kettle is\nThe baker\n");
