@@ -1,14 +1,12 @@
 //! Scoring and generating with our own forward pass.
 
-use std::ops::Range;
-
 use anyhow::Result;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use rayon::prelude::*;
 
 use super::{Detail, Predictor, Progress, Request, packing, precision};
-use crate::model::{self, Cache, Model, Pass, Prediction};
+use crate::model::{self, Cache, Model, Pass, Precision, Prediction, runs_within};
 use crate::record::Decoding;
 use crate::text::windows::Window;
 
@@ -23,23 +21,13 @@ pub fn is_quick(parameters: usize, tokens: usize) -> bool {
     tokens as f64 * ((parameters + OTHER_WORK) as f64) < QUICK_WORK
 }
 
-/// Splits items, in order, into runs whose sizes add up to at most `limit`. An item over it stands alone.
-pub fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<usize>> {
-    let (mut runs, mut total) = (Vec::<Range<usize>>::new(), 0);
-    for (index, size) in sizes.enumerate() {
-        total += size;
-        match runs.last_mut() {
-            Some(run) if total <= limit => run.end += 1,
-            _ => {
-                runs.push(index..index + 1);
-                total = size;
-            }
-        }
-    }
-    runs
-}
-
-pub fn predict(model: &Model, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
+pub fn predict(
+    model: &Model,
+    windows: &[Window],
+    detail: Detail,
+    precision: Precision,
+    progress: Progress,
+) -> Result<Vec<Vec<Prediction>>> {
     let mut predictions = vec![Vec::new(); windows.len()];
     let packs = packing::pack(windows, model.plan, model.spec.cache_limit());
     let (mut done, total) = (0, (packs.len() * (model.spec.layers.len() + 1)) as u64);
@@ -49,7 +37,7 @@ pub fn predict(model: &Model, windows: &[Window], detail: Detail, progress: Prog
     };
     for round in runs_within(packs.iter().map(|pack| pack.tokens), model.plan.round_tokens) {
         let passes: Vec<_> = packs[round.clone()].iter().map(|pack| pack.pass(windows)).collect();
-        let mut scored = model.predict(&passes, detail != Detail::Loss, &mut tick)?.into_iter().flatten();
+        let mut scored = model.predict(&passes, detail != Detail::Loss, precision, &mut tick)?.into_iter().flatten();
         // The output head counts as one more layer.
         passes.iter().for_each(|_| tick());
         for &(index, _) in packs[round].iter().flat_map(|pack| &pack.members) {
@@ -61,16 +49,16 @@ pub fn predict(model: &Model, windows: &[Window], detail: Detail, progress: Prog
 
 impl Predictor for Builtin {
     fn predict(&mut self, windows: &[Window], detail: Detail, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
-        predict(&self.0, windows, detail, progress)
+        predict(&self.0, windows, detail, Precision::F32, progress)
     }
 
     fn losses(&mut self, windows: &[Window], in_bf16: bool, progress: Progress) -> Result<Vec<Vec<Prediction>>> {
-        let mut score = || predict(&self.0, windows, Detail::Loss, progress);
-        if in_bf16 { self.0.engine.in_bf16(score) } else { score() }
+        let faster = self.0.backend.faster_precision().filter(|_| in_bf16);
+        predict(&self.0, windows, Detail::Loss, faster.unwrap_or(Precision::F32), progress)
     }
 
     fn gains_by_bf16(&self, tokens: usize) -> bool {
-        precision::suits_bf16(&self.0.spec, &self.0.engine) && tokens >= precision::LEAST_TOKENS
+        precision::suits_bf16(&self.0.spec, &self.0.backend) && tokens >= precision::LEAST_TOKENS
     }
 
     fn passes_bf16_trial(&mut self, windows: &[Window]) -> Result<bool> {
@@ -93,10 +81,8 @@ impl Predictor for Builtin {
         progress: Progress,
     ) -> Result<Vec<Option<Vec<u32>>>> {
         let limit = self.0.spec.position_limit().unwrap_or(usize::MAX);
-        let groups = runs_within(
-            requests.iter().map(|request| limit.min(request.input.len() + decoding.max_new_tokens)),
-            self.0.plan.cache_tokens,
-        );
+        let lengths = requests.iter().map(|request| limit.min(request.input.len() + decoding.max_new_tokens));
+        let groups = self.0.plan.generated_together(lengths);
         let (mut written, total) = (Vec::new(), (groups.len() * decoding.max_new_tokens) as u64);
         for (number, group) in groups.into_iter().enumerate() {
             let mut cache = Cache::default();

@@ -4,11 +4,11 @@ use std::cell::Cell;
 
 use anyhow::Result;
 
-use super::builtin::{is_quick, runs_within};
+use super::builtin::is_quick;
 use super::{Detail, Predictor, Progress, Request, packing, precision};
 use crate::family::Spec;
 use crate::model::estimate::Pace;
-use crate::model::{Engine, Plan, Prediction};
+use crate::model::{Backend, Plan, Prediction, runs_within};
 use crate::record::Decoding;
 use crate::text::windows::Window;
 
@@ -22,14 +22,14 @@ pub struct Forecast<'a> {
 }
 
 impl<'a> Forecast<'a> {
-    pub fn new(spec: Spec, engine: Engine, plan: Plan, seconds: &'a Cell<f64>) -> Result<Self> {
+    pub fn new(spec: Spec, backend: Backend, plan: Plan, seconds: &'a Cell<f64>) -> Result<Self> {
         Ok(Self {
             plan,
             parameters: spec.parameters(),
             cache_limit: spec.cache_limit(),
-            suits_bf16: precision::suits_bf16(&spec, &engine),
+            suits_bf16: precision::suits_bf16(&spec, &backend),
             seconds,
-            pace: Pace::measure(spec, engine, plan)?,
+            pace: Pace::measure(spec, backend, plan)?,
         })
     }
 
@@ -49,8 +49,9 @@ impl Predictor for Forecast<'_> {
             let window = &windows[index];
             self.spend(self.pace.scoring(shared, window.input.len(), window.targets.len(), in_bf16));
         }
-        let rounds = runs_within(packs.iter().map(|pack| pack.tokens), self.plan.round_tokens).len();
-        self.spend(rounds as f64 * self.pace.reloading);
+        for round in runs_within(packs.iter().map(|pack| pack.tokens), self.plan.round_tokens) {
+            self.spend(self.pace.round(packs[round].iter().map(|pack| pack.tokens).sum()));
+        }
         Ok(windows.iter().map(|window| vec![Prediction::default(); window.targets.len()]).collect())
     }
 
@@ -85,8 +86,8 @@ impl Predictor for Forecast<'_> {
         for request in requests {
             self.spend(self.pace.scoring(0, request.input.len() + 1, 1, false));
         }
-        for group in runs_within(requests.iter().map(|request| request.input.len() + steps), self.plan.cache_tokens) {
-            self.spend(steps as f64 * (self.pace.step(group.len()) + self.pace.reloading));
+        for group in self.plan.generated_together(requests.iter().map(|request| request.input.len() + steps)) {
+            self.spend(steps as f64 * self.pace.step(group.len()));
         }
         Ok(vec![Some(Vec::new()); requests.len()])
     }

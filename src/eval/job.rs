@@ -18,7 +18,7 @@ use crate::family::Spec;
 use crate::fault::{Cause, Fault, refuse};
 use crate::job::{Begun, Content, Estimate, Event, Job, ModelPart, Purpose, Setup, Staging, Timing, Weights, Work};
 use crate::layout::Stamped;
-use crate::model::{Engine, Model, Plan};
+use crate::model::{Backend, Model, Plan};
 use crate::record::{AnyPath, SampleKey, Stage, Stamp, TaskResult};
 use crate::text::corpus::Corpus;
 use crate::text::windows::Encoded;
@@ -122,7 +122,7 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
             let (mut chosen, plan) = loading::settle(job, &spec, &sizes, &mut setup)?;
             if job.purpose == Purpose::Check {
                 let preparing = started.elapsed().as_secs_f64();
-                work.forecast(spec, chosen.engine, plan, preparing, subject.is_adapter(settings), &mut setup)?;
+                work.forecast(spec, chosen.backend, plan, preparing, subject.is_adapter(settings), &mut setup)?;
                 emit(Event::Ready(setup.into()));
                 return Ok(());
             }
@@ -135,7 +135,7 @@ pub fn run(job: &Job, threads: usize) -> Result<()> {
                     loaded.with_context(|| format!("the reference {}", reference.paths().0.display()))?,
                 )))
             })?;
-            Box::new(Builtin(Model::load(spec, chosen.engine, plan)?))
+            Box::new(Builtin(Model::load(spec, chosen.backend, plan)?))
         }
         (None, mut scorer) => {
             [setup.model, setup.device, setup.precision, setup.device_reason] =
@@ -307,7 +307,7 @@ impl<'a> Prepared<'a> {
     fn forecast(
         mut self,
         spec: Spec,
-        engine: Engine,
+        backend: Backend,
         plan: Plan,
         preparing: f64,
         is_adapter: bool,
@@ -318,9 +318,9 @@ impl<'a> Prepared<'a> {
             split.take_reference(0..split.end_of(Stage::WHOLE), &mut std::iter::repeat(0.0));
         }
         let seconds = Cell::new(0.0);
-        let mut model = Forecast::new(spec, engine, plan, &seconds)?;
+        let mut model = Forecast::new(spec, backend, plan, &seconds)?;
         let hashing = if is_adapter { 0.0 } else { model.pace.reading };
-        let starting_seconds = preparing + hashing + model.pace.loading - model.pace.reloading;
+        let starting_seconds = preparing + hashing + model.pace.loading;
         seconds.set(starting_seconds);
 
         let (first_verdict, before_tasks, precision) = (Cell::new(None), Cell::new(0.0), Cell::new(None));

@@ -60,7 +60,7 @@ pub fn load_reference(
         refuse!(Usage, "it has positions for only {} tokens", limits.positions, advice = "lower --context");
     }
     let plan = plan(job, &spec, &Sizes { windows: lengths, generated: Vec::new(), others: Vec::new() }, chosen)?;
-    Model::load(spec, chosen.engine.clone(), plan)
+    Model::load(spec, chosen.backend.clone(), plan)
 }
 
 /// Whether it is beside a trainer, which worker it is, and how many share the machine.
@@ -88,6 +88,10 @@ fn plan(job: &Job, spec: &Spec, sizes: &Sizes, chosen: &Chosen) -> Result<Plan> 
             .max()
             .unwrap_or(1),
         generated_tokens: others.iter().map(|other| other.1).fold(generated.iter().map(held).sum(), usize::max),
+        generated_sequences: others
+            .iter()
+            .map(|&(longest, tokens)| tokens.div_ceil(longest.max(1)))
+            .fold(generated.len(), usize::max),
         budget: job.settings.memory_limit.map_or(own_budget, |limit| limit.0),
     };
     Plan::new(spec, chosen.adapter.is_none(), demand)

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Detail;
 use super::builtin::predict;
 use crate::family::Spec;
-use crate::model::{Engine, Model, Prediction};
+use crate::model::{Backend, Model, Precision, Prediction};
 use crate::stats::Ratio;
 use crate::text::windows::Window;
 
@@ -21,8 +21,8 @@ const TRIAL_SHARE: usize = 32;
 const TRIAL_TOKENS: [usize; 2] = [384, 4096];
 const OPENING_TOKENS: usize = 128;
 
-pub fn suits_bf16(spec: &Spec, engine: &Engine) -> bool {
-    spec.hidden >= LEAST_WIDTH && engine.has_faster_bf16()
+pub fn suits_bf16(spec: &Spec, backend: &Backend) -> bool {
+    spec.hidden >= LEAST_WIDTH && backend.faster_precision().is_some()
 }
 
 pub fn trial(windows: &[Window]) -> Vec<Window> {
@@ -32,8 +32,9 @@ pub fn trial(windows: &[Window]) -> Vec<Window> {
 
 pub fn passes_trial(model: &Model, windows: &[Window]) -> Result<bool> {
     let trial = trial(windows);
-    let tried = || predict(model, &trial, Detail::Loss, &mut |_, _| ()).map(|predictions| predictions.concat());
-    Ok(agree(&model.engine.in_bf16(tried)?, &tried()?))
+    let Some(faster) = model.backend.faster_precision() else { return Ok(false) };
+    let tried = |precision| predict(model, &trial, Detail::Loss, precision, &mut |_, _| ()).map(|all| all.concat());
+    Ok(agree(&tried(faster)?, &tried(Precision::F32)?))
 }
 
 fn openings(windows: &[Window], tokens: usize) -> Vec<Window> {

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::Source;
 use super::lora::{Lora, TokenRows};
 use super::spec::{Adapter, Dense, DenseId, Input, Layer, Norm, Output, Part, Spec, TableId, VectorId};
+use super::{Source, names};
 use crate::fault::{fault, refuse};
 use crate::weights::{Dtype, Stored, Tensors};
 
@@ -15,10 +15,9 @@ const HEAD: &str = "lm_head";
 /// Rows of the output head in one block. The logits of a block stay in the CPU's cache, and under any GPU's buffer limit.
 pub const HEAD_BLOCK_ROWS: usize = 4096;
 
-/// Masks and tables that follow from the config, and the parts of a multimodal model that never see text.
+/// Masks and tables that follow from the config.
 const BUFFER_ENDS: [&str; 6] =
     [".attn.bias", ".attention.bias", ".masked_bias", "rotary_emb.inv_freq", "position_ids", "freqs_cis"];
-const IMAGE_PARTS: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
 
 pub struct Claims {
     tensors: Tensors,
@@ -30,14 +29,16 @@ pub struct Claims {
     /// Those of its rows that an adapter has replaced.
     token_rows: Option<TokenRows>,
     tables: Vec<Stored>,
-    part: Part,
+    /// What has been claimed since the last [`Self::take_part`].
+    pub part: Part,
     /// Whether weights are `[inputs, outputs]`, as in GPT-2's `Conv1D`.
     pub transposed: bool,
 }
 
 impl Claims {
     /// Names are made relative to the module that holds `embedding`, whatever wraps it.
-    pub fn new(Source { tensors, lora, imagined }: Source, embedding: &str) -> Result<Self> {
+    pub fn new(Source { mut tensors, lora, imagined }: Source, embedding: &str) -> Result<Self> {
+        tensors.retain(|name, _| !names::is_unused_on_text(name) && !BUFFER_ENDS.iter().any(|end| name.ends_with(end)));
         let embedding = format!("{embedding}.weight");
         let prefixes = tensors.keys().filter_map(|name| name.strip_suffix(&embedding));
         let prefixes: Vec<_> =
@@ -53,9 +54,7 @@ impl Claims {
             let is_head = [HEAD, "embed_out"].iter().any(|head| name.ends_with(&format!("{head}.weight")));
             let short =
                 if is_head { format!("{HEAD}.weight") } else { name.strip_prefix(prefix).unwrap_or(&name).to_owned() };
-            let known =
-                BUFFER_ENDS.iter().any(|end| name.ends_with(end)) || IMAGE_PARTS.iter().any(|part| name.contains(part));
-            if !known && relative.insert(short, stored).is_some() {
+            if relative.insert(short, stored).is_some() {
                 refuse!(Unsupported, "tensor {name} is there under two names");
             }
         }
@@ -112,11 +111,12 @@ impl Claims {
 
     pub fn read_dense(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Dense> {
         let shape = if self.transposed { [inputs, outputs] } else { [outputs, inputs] };
+        let weight = self.take(&format!("{module}.weight"), &shape)?;
         Ok(Dense {
-            weight: self.take(&format!("{module}.weight"), &shape)?,
             transposed: self.transposed,
             bias: bias.then(|| self.take(&format!("{module}.bias"), &[outputs])).transpose()?,
             adapter: self.adapter(module, inputs, outputs)?,
+            ..Dense::new(weight)
         })
     }
 
@@ -124,34 +124,27 @@ impl Claims {
         self.lora.as_mut().map_or(Ok(None), |lora| lora.adapter(module, inputs, outputs))
     }
 
-    pub fn add(&mut self, dense: Dense) -> DenseId {
-        self.part.denses.push(dense);
-        DenseId(self.part.denses.len() - 1)
-    }
-
     pub fn dense(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Result<DenseId> {
         let dense = self.read_dense(module, inputs, outputs, bias)?;
-        Ok(self.add(dense))
+        Ok(self.part.add(dense))
     }
 
-    fn vector(&mut self, name: &str, width: usize) -> Result<VectorId> {
-        let stored = self.take(name, &[width])?;
-        self.part.vectors.push(stored);
-        Ok(VectorId(self.part.vectors.len() - 1))
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<VectorId> {
+        let stored = self.take(name, shape)?;
+        Ok(self.part.add_vector(stored))
     }
 
     pub fn rms_norm(&mut self, module: &str, width: usize, epsilon: f32) -> Result<Norm> {
-        let gain = Some(self.vector(&format!("{module}.weight"), width)?);
-        Ok(Norm { centred: false, epsilon, gain, gain_offset: 0.0, bias: None })
+        let gain = Some(self.vector(&format!("{module}.weight"), &[width])?);
+        Ok(Norm { gain, ..Norm::weightless(epsilon) })
     }
 
     pub fn layer_norm(&mut self, module: &str, width: usize, epsilon: f32, bias: bool) -> Result<Norm> {
-        let bias = bias.then(|| self.vector(&format!("{module}.bias"), width)).transpose()?;
+        let bias = bias.then(|| self.vector(&format!("{module}.bias"), &[width])).transpose()?;
         Ok(Norm { centred: true, bias, ..self.rms_norm(module, width, epsilon)? })
     }
 
-    /// Everything claimed since the last call.
-    pub fn part(&mut self) -> Part {
+    pub fn take_part(&mut self) -> Part {
         std::mem::take(&mut self.part)
     }
 
@@ -166,6 +159,7 @@ impl Claims {
         }
         self.transposed = false;
         let mut head = self.read_dense(HEAD, hidden, rows, false)?;
+        head.output_scale = body.logit_scale;
         if let Some(replaced) = self.token_rows_of(HEAD, [rows, hidden])?.or(self.token_rows.take().filter(|_| shared))
         {
             head.weight = replaced.over(head.weight);
@@ -187,7 +181,8 @@ impl Claims {
             max_positions: body.max_positions,
             tied: shared && head.weight == self.tables[0] && vocabulary == rows,
             output: Output {
-                part: self.part(),
+                part: self.take_part(),
+                backout: body.backout,
                 norm: body.norm,
                 head: (0..vocabulary).step_by(HEAD_BLOCK_ROWS).map(block).collect(),
                 soft_cap: body.soft_cap,
@@ -207,6 +202,8 @@ pub struct Body {
     pub layers: Vec<Layer>,
     pub norm: Norm,
     pub tied: bool,
+    pub backout: Option<(usize, f32)>,
+    pub logit_scale: f32,
     pub soft_cap: Option<f32>,
     /// The rows that take part in the softmax, if not all.
     pub vocabulary: Option<usize>,
@@ -221,20 +218,10 @@ impl Body {
             layers,
             norm,
             tied,
+            backout: None,
+            logit_scale: 1.0,
             soft_cap: None,
             vocabulary: None,
-        }
-    }
-}
-
-impl Dense {
-    /// Some of the outputs of a map that is stored as `[outputs, inputs]`.
-    pub fn rows(&self, rows: std::ops::Range<usize>) -> Self {
-        Self {
-            weight: self.weight.narrow(rows.clone()),
-            transposed: false,
-            bias: self.bias.as_ref().map(|bias| bias.narrow(rows.clone())),
-            adapter: self.adapter.as_ref().map(|adapter| Adapter { up: adapter.up.narrow(rows), ..adapter.clone() }),
         }
     }
 }

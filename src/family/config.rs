@@ -22,6 +22,30 @@ impl Config {
         Self(defaults)
     }
 
+    /// The same config with defaults for keys that are absent or null.
+    pub fn or_where_null(&self, defaults: Value) -> Self {
+        let mut config = self.clone();
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            if config.0[key].is_null() {
+                config.0[key] = value.clone();
+            }
+        }
+        config
+    }
+
+    /// The same config with `key` set from another name that transformers accepts for it, if that is there.
+    pub fn with_alias(&self, alias: &str, key: &str) -> Self {
+        let mut config = self.clone();
+        if !self.0[alias].is_null() {
+            config.0[key] = self.0[alias].clone();
+        }
+        config
+    }
+
+    pub fn is_from_version_4(&self) -> bool {
+        self.0["transformers_version"].as_str().is_some_and(|version| version.starts_with("4."))
+    }
+
     /// None if the key is absent or null.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         serde::Deserialize::deserialize(&self.0[key]).map_err(|error| fault!(Unsupported, "config key {key}: {error}"))
@@ -77,7 +101,8 @@ impl Config {
         if query % key_value != 0 || width.is_none() && hidden < query {
             refuse!(Unsupported, "config key {query_key} is {query}, which does not fit the other sizes");
         }
-        Ok(Heads { query, key_value, width: width.unwrap_or(hidden / query) })
+        let width = width.unwrap_or(hidden / query);
+        Ok(Heads { query, key_value, width, value_width: width })
     }
 
     /// Refuses any key outside `known`. For small configs, where a new key means edited model code.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::claims::{Body, Claims};
-use super::spec::{Attention, FeedForward, Layer, Mlp, Norms, Qkv};
+use super::spec::{Attention, Columns, Keys, Layer, Mlp, Norms};
 use super::{Config, Source, Spec};
 
 pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
@@ -17,9 +17,7 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
         ("num_hidden_layers", "n_layer"),
     ];
     for (alias, key) in aliases {
-        if let Some(size) = config.optional_size(alias)? {
-            config.0[key] = size.into();
-        }
+        config = config.with_alias(alias, key);
     }
     decoder("GPT-2", &config, source, true, true)
 }
@@ -49,30 +47,26 @@ fn decoder(family: &str, config: &Config, source: Source, transposed: bool, bias
     let mut layers = Vec::new();
     for index in 0..config.size("n_layer")? {
         let mut dense = |name: &str, inputs, outputs| claims.dense(&format!("h.{index}.{name}"), inputs, outputs, bias);
-        let qkv = Qkv::Fused(dense("attn.c_attn", hidden, 3 * heads.query_width())?);
-        let mut attention = Attention::new(heads, qkv, dense("attn.c_proj", heads.query_width(), hidden)?);
+        let qkv = dense("attn.c_attn", hidden, 3 * heads.query_width())?;
+        let [queries, keys, values] = Columns::split(qkv, 1, [heads.query_width(); 3]);
+        let output = dense("attn.c_proj", heads.query_width(), hidden)?;
+        let mut attention = Attention::new(heads, queries, Keys::Own { keys, values }, output);
         if !config.flag("scale_attn_weights")? {
-            attention.scale = 1.0;
+            attention.weighing.scale = 1.0;
         }
         if config.flag("scale_attn_by_inverse_layer_idx")? {
-            attention.scale /= (index + 1) as f32;
+            attention.weighing.scale /= (index + 1) as f32;
         }
-        let (first, down) = (dense("mlp.c_fc", hidden, inner)?, dense("mlp.c_proj", inner, hidden)?);
+        let (up, down) = (dense("mlp.c_fc", hidden, inner)?, dense("mlp.c_proj", inner, hidden)?);
         let mut norm =
             |name: &str| claims.layer_norm(&format!("h.{index}.{name}"), hidden, epsilon, bias).map(Norms::before);
         layers.push(Layer {
-            attention,
-            attention_norms: norm("ln_1")?,
-            feed_forward: FeedForward::Mlp(Mlp {
-                first,
-                gated: None,
-                down,
-                activation: config.activation("activation_function")?,
-            }),
+            mixers: vec![attention.into()],
+            mixer_norms: norm("ln_1")?,
+            feed_forward: Mlp::Plain { up, activation: config.activation("activation_function")?, down }.into(),
             feed_forward_norms: norm("ln_2")?,
-            parallel: false,
-            nanochat: Default::default(),
-            part: claims.part(),
+            part: claims.take_part(),
+            ..Layer::default()
         });
     }
     let norm = claims.layer_norm("ln_f", hidden, epsilon, bias)?;

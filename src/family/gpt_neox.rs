@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::claims::{Body, Claims};
-use super::spec::{Attention, FeedForward, Layer, Mlp, Norms, Qkv};
+use super::spec::{Attention, Columns, Keys, Layer, Mlp, Norms};
 use super::{Config, Rope, Source, Spec};
 
 pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
@@ -25,26 +25,24 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
         let mut dense =
             |name: &str, inputs, outputs, bias| claims.dense(&format!("layers.{index}.{name}"), inputs, outputs, bias);
         let bias = config.flag("attention_bias")?;
-        let qkv = Qkv::PerHead(dense("attention.query_key_value", hidden, 3 * heads.query_width(), bias)?);
+        let qkv = dense("attention.query_key_value", hidden, 3 * heads.query_width(), bias)?;
+        let [queries, keys, values] = Columns::split(qkv, heads.query, [heads.width; 3]);
         let output = dense("attention.dense", heads.query_width(), hidden, bias)?;
-        let (first, down) =
+        let (up, down) =
             (dense("mlp.dense_h_to_4h", hidden, inner, true)?, dense("mlp.dense_4h_to_h", inner, hidden, true)?);
         let rope = Rope::read(&Rope::parameters(&config), heads.width, positions, true)?;
+        let attention =
+            Attention { rope: Some(rope), ..Attention::new(heads, queries, Keys::Own { keys, values }, output) };
         let mut norm =
             |name: &str| claims.layer_norm(&format!("layers.{index}.{name}"), hidden, epsilon, true).map(Norms::before);
         layers.push(Layer {
-            attention: Attention { rope: Some(rope), ..Attention::new(heads, qkv, output) },
-            attention_norms: norm("input_layernorm")?,
-            feed_forward: FeedForward::Mlp(Mlp {
-                first,
-                gated: None,
-                down,
-                activation: config.activation("hidden_act")?,
-            }),
+            mixers: vec![attention.into()],
+            mixer_norms: norm("input_layernorm")?,
+            feed_forward: Mlp::Plain { up, activation: config.activation("hidden_act")?, down }.into(),
             feed_forward_norms: norm("post_attention_layernorm")?,
             parallel: config.flag("use_parallel_residual")?,
-            nanochat: Default::default(),
-            part: claims.part(),
+            part: claims.take_part(),
+            ..Layer::default()
         });
     }
     let norm = claims.layer_norm("final_layer_norm", hidden, epsilon, true)?;

@@ -84,7 +84,7 @@ impl Lora {
         let mut named = BTreeMap::new();
         for (name, stored) in tensors {
             // Beside a module of `modules_to_save`, PEFT may also save the one that it replaced, and a second copy.
-            if name.contains("vision_tower.") || name.contains(".original_module.") {
+            if super::names::is_unused_on_text(&name) || name.contains(".original_module.") {
                 continue;
             }
             let short = name_in_decoder(&name);
@@ -93,6 +93,12 @@ impl Lora {
             }
         }
         Ok(Self { config: Config(config), tensors: named })
+    }
+
+    /// An adapter may have the names that a family has on disk, or those that it has in memory.
+    pub(super) fn rename(&mut self, pairs: &[(&str, &str)]) {
+        let tensors = std::mem::take(&mut self.tensors).into_iter();
+        self.tensors = tensors.map(|(name, tensor)| (super::names::renamed(&name, pairs), tensor)).collect();
     }
 
     pub(super) fn replacement(&mut self, name: &str) -> Option<Stored> {

@@ -1,21 +1,29 @@
 //! A trainer's config and tensor names, turned into one decoder [`Spec`] or refused by name.
 
+mod blocks;
+mod builder;
 mod claims;
 mod config;
-mod gemma3;
+mod deepseek;
+mod gemma;
+mod gemma4;
 mod gpt2;
 mod gpt_neox;
+mod gpt_oss;
 mod llama;
 mod lora;
 mod mistral;
+mod muse;
+mod names;
 mod nanochat;
-mod olmo2;
+mod olmo;
 mod phi3;
 mod qwen;
 mod rope;
 mod smollm3;
 pub mod spec;
 mod torchtitan;
+mod wrapper;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -48,25 +56,60 @@ impl Source {
         };
         Self { tensors: Tensors::new(), lora: None, imagined: Some(dtype) }
     }
+
+    /// With a family's own spellings turned into the common ones, as [`names::renamed`] does.
+    fn renamed(mut self, pairs: &[(&str, &str)]) -> Result<Self> {
+        for (name, stored) in std::mem::take(&mut self.tensors) {
+            if self.tensors.insert(names::renamed(&name, pairs), stored).is_some() {
+                refuse!(Unsupported, "tensor {name} is there under two names");
+            }
+        }
+        if let Some(lora) = &mut self.lora {
+            lora.rename(pairs);
+        }
+        Ok(self)
+    }
+
+    /// Without the tensors that transformers drops as it loads them.
+    fn without(mut self, is_dropped: impl Fn(&str) -> bool) -> Self {
+        self.tensors.retain(|name, _| !is_dropped(name));
+        self
+    }
 }
 
 type Build = fn(&Config, Source) -> Result<Spec>;
 
-/// By the `model_type` of `config.json`.
-const FAMILIES: [(&str, Build); 12] = [
-    ("gemma3", gemma3::multimodal),
-    ("gemma3_text", gemma3::build),
+/// By the `model_type` of `config.json`, or of the decoder in a [`wrapper`].
+const FAMILIES: &[(&str, Build)] = &[
+    ("deepseek_v3", deepseek::deepseek_v3),
+    ("gemma2", gemma::gemma2),
+    ("gemma3_text", gemma::gemma3),
+    ("gemma4_text", gemma4::build),
+    ("gemma4_unified_text", gemma4::unified),
+    ("glm4_moe", deepseek::glm4_moe),
+    ("glm4_moe_lite", deepseek::glm4_moe_lite),
     ("gpt2", gpt2::build),
     ("gpt_neox", gpt_neox::build),
+    ("gpt_oss", gpt_oss::build),
     ("llama", llama::build),
-    ("mistral", mistral::build),
-    ("olmo2", olmo2::build),
+    ("ministral3", mistral::ministral3),
+    ("mistral", mistral::mistral),
+    ("mixtral", mistral::mixtral),
+    ("muse_glimmer_text", muse::build),
+    ("olmo2", olmo::olmo2),
+    ("olmo3", olmo::olmo3),
     ("phi3", phi3::build),
     ("qwen2", qwen::qwen2),
+    ("qwen2_5_vl_text", qwen::qwen2_5_vl),
     ("qwen3", qwen::qwen3),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_vl_moe_text", qwen::qwen3_vl_moe),
+    ("qwen3_vl_text", qwen::qwen3_vl),
     ("smollm3", smollm3::build),
 ];
+
+/// These were published with a copy of the code that transformers now has.
+const PUBLISHED_WITH_CODE: &[&str] = &["deepseek_v3", "phi3"];
 
 pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
     if !config.is_object() {
@@ -101,19 +144,20 @@ pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
     })
 }
 
-fn transformers(config: &Config, source: Source) -> Result<Spec> {
+fn transformers(whole: &Config, source: Source) -> Result<Spec> {
+    let config = &wrapper::decoder_config(whole)?;
     let model_type: String = config.get("model_type")?;
     let Some((_, build)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
         refuse!(Unsupported, "config key model_type is {model_type}, which is not implemented");
     };
-    // Phi-3 was published with a copy of the code that transformers now has.
-    if !config.0["auto_map"]["AutoModelForCausalLM"].is_null() && model_type != "phi3" {
+    if !whole.0["auto_map"]["AutoModelForCausalLM"].is_null() && !PUBLISHED_WITH_CODE.contains(&model_type.as_str()) {
         refuse!(Unsupported, "config key auto_map names model code of its own");
     }
     if config.0["is_causal"] == false {
         refuse!(Unsupported, "config key is_causal is false, which is not implemented");
     }
-    if config.0["per_layer_config"].as_object().is_some_and(|layers| !layers.is_empty()) {
+    let differs_by_layer = config.0["per_layer_config"].as_object().is_some_and(|layers| !layers.is_empty());
+    if differs_by_layer && !model_type.starts_with("gemma4") {
         refuse!(Unsupported, "config key per_layer_config is not implemented");
     }
     if model_type == "llama" && torchtitan::wrote(&source) {

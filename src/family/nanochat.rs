@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 
 use super::claims::{Body, Claims};
 use super::spec::{
-    Activation, Attention, FeedForward, Gate, Layer, Mlp, NanochatInput, NanochatLayer, Norm, Norms, QkNorm, Qkv,
+    Activation, Attention, Columns, Gate, HeadNorm, Input, Keys, Layer, Mlp, Norm, Norms, Reentry, SecondEmbedding,
 };
 use super::{Config, Rope, Source, Spec};
 use crate::fault::refuse;
 use crate::weights::Dtype;
 
 /// `F.rms_norm` with no weight and PyTorch's default epsilon.
-const NORM: Norm = Norm { centred: false, epsilon: f32::EPSILON, gain: None, gain_offset: 0.0, bias: None };
+const NORM: Norm = Norm::weightless(f32::EPSILON);
 
 const RECORDED: [&str; 7] =
     ["sequence_len", "vocab_size", "n_layer", "n_head", "n_kv_head", "n_embd", "window_pattern"];
@@ -63,13 +63,15 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
     claims.embedding(rows, hidden)?;
     let bigram_rows = claims.shape_of("bigram_embed.embed.weight").and_then(|shape| shape.first().copied());
     let smear = scalars(&mut claims, "smear_lambda", 1)?;
-    let extras = NanochatInput {
-        norm: NORM,
+    let bigrams = bigram_rows.map(|rows| claims.table("bigram_embed.embed", rows.max(2), hidden)).transpose()?;
+    let input = Input {
+        norm: Some(NORM),
         smear: smear.map(|gain| gate(&mut claims, "smear_gate", 1, hidden, gain[0])).transpose()?,
-        bigrams: bigram_rows.map(|rows| claims.table("bigram_embed.embed", rows.max(2), hidden)).transpose()?,
-        backout: scalars(&mut claims, "backout_lambda", 1)?.map(|weight| (depth / 2, weight[0])),
+        second: bigrams.map(|table| SecondEmbedding { table, by_bigram: true }),
+        part: claims.take_part(),
+        ..Input::default()
     };
-    let input = super::spec::Input { part: claims.part(), nanochat: Some(extras), ..Default::default() };
+    let backout = scalars(&mut claims, "backout_lambda", 1)?.map(|weight| (depth / 2, weight[0]));
     let [stream, first, bigram] =
         ["resid_lambdas", "x0_lambdas", "bigram_lambdas"].map(|name| scalars(&mut claims, name, depth));
     let mix = [stream?, first?, bigram?];
@@ -78,25 +80,25 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
     for index in 0..depth {
         let mut dense =
             |name: &str, inputs, outputs| claims.dense(&format!("h.{index}.{name}"), inputs, outputs, false);
-        let (queries, keys) = (heads.query_width(), heads.key_width());
-        let qkv = Qkv::Separate([
-            dense("attn.c_q", hidden, queries)?,
-            dense("attn.c_k", hidden, keys)?,
-            dense("attn.c_v", hidden, keys)?,
-        ]);
-        let mut attention = Attention::new(heads, qkv, dense("attn.c_proj", queries, hidden)?);
-        let (first, down) = (dense("mlp.c_fc", hidden, 4 * hidden)?, dense("mlp.c_proj", 4 * hidden, hidden)?);
+        let (query_width, key_width) = (heads.query_width(), heads.key_width());
+        let queries = Columns::all(dense("attn.c_q", hidden, query_width)?, query_width);
+        let keys = Keys::Own {
+            keys: Columns::all(dense("attn.c_k", hidden, key_width)?, key_width),
+            values: Columns::all(dense("attn.c_v", hidden, key_width)?, key_width),
+        };
+        let mut attention = Attention::new(heads, queries, keys, dense("attn.c_proj", query_width, hidden)?);
+        let (up, down) = (dense("mlp.c_fc", hidden, 4 * hidden)?, dense("mlp.c_proj", 4 * hidden, hidden)?);
         let short = index + 1 < depth && pattern[index % pattern.len()] == b'S';
         // Its window counts the keys before the query. The first generations had none.
         let reach = if short { config.size("short_window")? } else { length };
-        attention.window = config.optional::<String>("window_pattern")?.map(|_| reach + 1);
-        attention.scale *= config.get::<f32>("qk_gain")?.powi(2);
+        attention.weighing.window = config.optional::<String>("window_pattern")?.map(|_| reach + 1);
+        attention.weighing.scale *= config.get::<f32>("qk_gain")?.powi(2);
         attention.rope = Some(Rope::reversed(config.get("rope_base")?, heads.width, config.get("bf16_rotary")?));
-        attention.qk_norm = Some(QkNorm { query: NORM, key: NORM, per_head: true, after_rope: true });
+        attention.query_norm = Some(HeadNorm { norm: NORM, span: heads.width, after_rope: true });
+        attention.key_norm = attention.query_norm;
 
-        let mut nanochat = NanochatLayer::default();
         let weight = |which: usize, absent: f32| mix[which].as_ref().map_or(absent, |weights| weights[index]);
-        nanochat.mix = mix.iter().any(Option::is_some).then(|| [weight(0, 1.0), weight(1, 0.0), weight(2, 0.0)]);
+        let before = mix.iter().any(Option::is_some).then(|| [weight(0, 1.0), weight(1, 0.0), weight(2, 0.0)]);
         let table = format!("value_embeds.{index}");
         if claims.shape_of(&format!("{table}.weight")).is_some() {
             let gate = gate(
@@ -106,21 +108,22 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
                 hidden,
                 config.get("value_gate_gain")?,
             )?;
-            nanochat.value_embedding = Some((claims.table(&table, rows, keys)?, gate));
+            attention.value_embedding = Some((claims.table(&table, rows, key_width)?, gate));
         }
         layers.push(Layer {
-            part: claims.part(),
-            attention,
-            attention_norms: Norms::before(NORM),
-            feed_forward: FeedForward::Mlp(Mlp { first, gated: None, down, activation: Activation::ReluSquared }),
+            part: claims.take_part(),
+            mixers: vec![attention.into()],
+            mixer_norms: Norms::before(NORM),
+            feed_forward: Mlp::Plain { up, activation: Activation::ReluSquared, down }.into(),
             feed_forward_norms: Norms::before(NORM),
-            parallel: false,
-            nanochat,
+            reentry: Reentry { before, after: None },
+            ..Layer::default()
         });
     }
     let soft_cap = Some(config.get("logit_cap")?);
     claims.finish(Body {
         input,
+        backout,
         soft_cap,
         vocabulary: Some(vocabulary),
         ..Body::new("nanochat", length, layers, NORM, false)

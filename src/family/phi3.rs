@@ -3,28 +3,31 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::llama::Variant;
+use super::blocks::{AttentionPlan, KeyPlan, MlpLayout, MlpPlan};
+use super::builder::{Builder, NORMS_BEFORE};
 use super::{Config, Rope, Source, Spec};
 
 pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
     let defaults =
         json!({"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096});
-    let config = &config.with_defaults(defaults);
-    let variant = Variant {
-        fused: true,
+    let mut model = Builder::new("Phi-3", &config.with_defaults(defaults), source)?;
+    let mut rope = Rope::parameters(&model.config);
+    // Its first releases had other names for LongRoPE.
+    if ["su", "yarn"].contains(&Rope::kind(&rope)?.as_str()) {
+        rope.0["rope_type"] = "longrope".into();
+    }
+    let attention = AttentionPlan {
+        keys: KeyPlan::Fused,
+        window: config.optional_size("sliding_window")?,
+        rope: Some(rope),
         partial_rotary: true,
-        qkv_bias: false,
-        output_bias: false,
-        ..Variant::new("Phi-3", config)?
+        ..AttentionPlan::without_biases(&model)?
     };
-    variant.build(config, source, |_, plan| {
-        plan.window = config.optional_size("sliding_window")?;
-        // Its first releases had other names for LongRoPE.
-        if let Some(rope) = &mut plan.rope
-            && ["su", "yarn"].contains(&Rope::kind(rope)?.as_str())
-        {
-            rope.0["rope_type"] = "longrope".into();
-        }
-        Ok(())
-    })
+    let mlp = MlpPlan { layout: MlpLayout::Fused, ..MlpPlan::new(&model)? };
+    for _ in 0..model.depth {
+        let attention = attention.read(&mut model, "self_attn")?;
+        let mlp = mlp.read(&mut model, "mlp")?;
+        model.push(vec![attention.into()], mlp.into(), NORMS_BEFORE)?;
+    }
+    model.finish()
 }

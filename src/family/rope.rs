@@ -10,7 +10,7 @@ use crate::fault::refuse;
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 const PARTIAL: &str = "partial_rotary_factor";
-const KEYS: [&str; 18] = [
+const KEYS: [&str; 21] = [
     "rope_type",
     "type",
     "rope_theta",
@@ -27,6 +27,11 @@ const KEYS: [&str; 18] = [
     "mscale",
     "mscale_all_dim",
     "truncate",
+    // Ministral 3 scales its queries by this.
+    "llama_4_scaling_beta",
+    // They give the pairs to time, height and width, which for text are all the position.
+    "mrope_section",
+    "mrope_interleaved",
     // Found in published configs, and ignored by transformers.
     "finetuned",
     "max_position_embeddings",
@@ -55,6 +60,10 @@ enum Beyond {
 /// In f32 and in PyTorch's order, because an error here is multiplied by the position.
 fn plain(theta: f64, pairs: usize, width: usize) -> Vec<f32> {
     (0..pairs).map(|pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / width as f32)).collect()
+}
+
+fn yarn_gain(weight: f64, stretch: f64) -> f64 {
+    1.0 + 0.1 * weight * stretch.max(1.0).ln()
 }
 
 impl Rope {
@@ -95,8 +104,37 @@ impl Rope {
         parameters
     }
 
+    /// For a family whose settings differ by the type of layer. Version 4's `rope_scaling` concerns the full ones.
+    pub fn of_full_layers(config: &Config, theta: f64) -> Config {
+        Self::of_layer_type(config, "full_attention", theta, config.0["rope_scaling"].clone())
+    }
+
+    pub fn of_sliding_layers(config: &Config, theta: f64) -> Config {
+        Self::of_layer_type(config, "sliding_attention", theta, Value::Null)
+    }
+
+    fn of_layer_type(config: &Config, layer_type: &str, theta: f64, scaling: Value) -> Config {
+        let own = Config(config.0["rope_parameters"][layer_type].clone()).with_defaults(json!({"rope_theta": theta}));
+        let mut parameters = Config(scaling).with_defaults(own.0);
+        // Version 5 looks for this key one level too high, so a model that it trained never had it.
+        if !config.is_from_version_4() {
+            parameters.0["truncate"].take();
+        }
+        parameters
+    }
+
     pub fn kind(parameters: &Config) -> Result<String> {
-        Ok(parameters.optional("rope_type")?.or(parameters.optional("type")?).unwrap_or_else(|| "default".into()))
+        let named: Option<String> = parameters.optional("rope_type")?.or(parameters.optional("type")?);
+        Ok(named.filter(|kind| kind != "mrope").unwrap_or_else(|| "default".into()))
+    }
+
+    /// What latent attention multiplies its scores by, under a scaling that has `mscale_all_dim`.
+    pub fn score_gain(parameters: &Config) -> Result<f32> {
+        let weight = parameters.optional("mscale_all_dim")?.unwrap_or(0.0);
+        if Self::kind(parameters)? == "default" || weight == 0.0 {
+            return Ok(1.0);
+        }
+        Ok(yarn_gain(weight, parameters.get("factor")?).powi(2) as f32)
     }
 
     /// `partial` says whether the family can leave part of each head unrotated.
@@ -154,7 +192,7 @@ impl Rope {
                 }
                 let (low, high) = (low.max(0.0), high.min(width as f64 - 1.0));
                 let ramp = if low == high { 0.001 } else { high - low };
-                let gain = |weight: f64| 1.0 + 0.1 * weight * implied_stretch.max(1.0).ln();
+                let gain = |weight: f64| yarn_gain(weight, implied_stretch);
                 let default =
                     nonzero("mscale")?.zip(nonzero("mscale_all_dim")?).map_or(gain(1.0), |(a, b)| gain(a) / gain(b));
                 Self { amplitude: amplitude(default)?, ..blend(implied_stretch, &|pair, _| (pair as f64 - low) / ramp) }

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::llama::{Variant, sliding_window};
+use super::blocks::{AttentionPlan, MlpPlan, sliding_window};
+use super::builder::{Builder, NORMS_BEFORE};
 use super::{Config, Source, Spec};
 
 pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
@@ -11,15 +12,21 @@ pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
         "num_key_value_heads": 4, "max_position_embeddings": 32_768, "rope_theta": 2e6,
         "no_rope_layer_interval": 4, "tie_word_embeddings": true,
     }));
-    let variant = Variant { mlp_bias: config.flag("mlp_bias")?, ..Variant::new("SmolLM3", config)? };
-    variant.build(config, source, |layer, plan| {
+    let mut model = Builder::new("SmolLM3", config, source)?;
+    for layer in 0..model.depth {
         // Despite the key's name, 1 means that the layer does rotate.
         let rotates = match config.for_layer::<u8>("no_rope_layers", layer)? {
             Some(entry) => entry != 0,
             None => (layer + 1) % config.size("no_rope_layer_interval")? != 0,
         };
-        plan.rope.take_if(|_| !rotates);
+        let mut plan = AttentionPlan::new(&model)?;
+        if !rotates {
+            plan.rope = None;
+        }
         plan.window = sliding_window(config, layer, !rotates && config.flag("use_sliding_window")?)?;
-        Ok(())
-    })
+        let attention = plan.read(&mut model, "self_attn")?;
+        let mlp = MlpPlan { bias: config.flag("mlp_bias")?, ..MlpPlan::new(&model)? }.read(&mut model, "mlp")?;
+        model.push(vec![attention.into()], mlp.into(), NORMS_BEFORE)?;
+    }
+    model.finish()
 }

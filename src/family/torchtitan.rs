@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
+use super::spec::Mixer;
 use super::{Config, Source, Spec, llama};
 
-/// Applied in order, each to whole parts of a name.
 const NAMES: [(&str, &str); 12] = [
     ("tok_embeddings", "embed_tokens"),
     ("attention.qkv_linear", "attention"),
@@ -25,14 +25,13 @@ pub(super) fn wrote(source: &Source) -> bool {
 }
 
 pub(super) fn build(config: &Config, source: Source) -> Result<Spec> {
-    let rename = |name: String| {
-        let dotted = NAMES.iter().fold(format!(".{name}."), |name, (theirs, ours)| {
-            name.replace(&format!(".{theirs}."), &format!(".{ours}."))
-        });
-        dotted.trim_matches('.').to_owned()
-    };
-    let tensors = source.tensors.into_iter().map(|(name, stored)| (rename(name), stored)).collect();
-    let mut spec = llama::build(config, Source { tensors, ..source })?;
-    spec.layers.iter_mut().flat_map(|layer| &mut layer.attention.rope).for_each(|rope| rope.adjacent = true);
+    let mut spec = llama::build(config, source.renamed(&NAMES)?)?;
+    for mixer in spec.layers.iter_mut().flat_map(|layer| &mut layer.mixers) {
+        if let Mixer::Attention(attention) = mixer
+            && let Some(rope) = &mut attention.rope
+        {
+            rope.adjacent = true;
+        }
+    }
     Ok(spec)
 }

@@ -74,3 +74,19 @@ impl Batch {
         self.spans.iter().flat_map(|span| span.start as u32..span.end() as u32).collect()
     }
 }
+
+/// Splits items, in order, into runs whose sizes add up to at most `limit`. An item over it stands alone.
+pub fn runs_within(sizes: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<usize>> {
+    let (mut runs, mut total) = (Vec::<Range<usize>>::new(), 0);
+    for (index, size) in sizes.enumerate() {
+        total += size;
+        match runs.last_mut() {
+            Some(run) if total <= limit => run.end += 1,
+            _ => {
+                runs.push(index..index + 1);
+                total = size;
+            }
+        }
+    }
+    runs
+}

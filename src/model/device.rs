@@ -6,13 +6,13 @@ use anyhow::Result;
 use burn::tensor::{Device, DeviceKind};
 use wgpu::{AdapterInfo, DeviceType};
 
-use super::Engine;
+use super::Backend;
 use super::occupancy::Card;
 use crate::config::DeviceChoice;
 use crate::fault::{fault, refuse};
 
 pub struct Chosen {
-    pub engine: Engine,
+    pub backend: Backend,
     /// The adapter and its driver; none for the CPU.
     pub adapter: Option<String>,
     pub reason: String,
@@ -27,7 +27,7 @@ pub struct Chosen {
 impl Chosen {
     fn cpu(reason: impl Into<String>) -> Self {
         Self {
-            engine: Engine::cpu(),
+            backend: Backend::Cpu,
             adapter: None,
             reason: reason.into(),
             free_bytes: None,
@@ -40,7 +40,7 @@ impl Chosen {
     pub fn watch_for_others(&mut self, give_way: impl FnOnce() + Send + 'static) {
         let Some(card) = self.borrowed.take() else { return };
         // In a container this process has another id than the driver gives it, so it may count itself, once it has a tensor there.
-        super::ops::to_host(self.engine.matrix(vec![0.0], 1) + 1.0);
+        super::backend::to_host(self.backend.matrix(vec![0.0], 1) + 1.0);
         let ourselves = card.others().unwrap_or(0).min(1);
         std::thread::spawn(move || {
             while card.others().is_none_or(|count| count <= ourselves) {
@@ -78,7 +78,7 @@ pub fn choose(choice: DeviceChoice, beside_trainer: bool, slot: usize) -> Result
     let take = |(info, kind): &(AdapterInfo, DeviceKind), reason: &str, borrow: bool| {
         let card = Card::at(&info.device_pci_bus_id);
         Chosen {
-            engine: Engine::plain(Device::vulkan(kind.clone())),
+            backend: Backend::Plain(Device::vulkan(kind.clone())),
             adapter: Some(describe(info)),
             reason: reason.to_owned(),
             free_bytes: card.memory().map(|(_, free)| free),

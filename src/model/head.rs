@@ -3,8 +3,8 @@
 use anyhow::Result;
 use burn::tensor::Tensor;
 
-use super::ops::to_host;
-use super::{Cache, Model, Pass};
+use super::backend::to_host;
+use super::{Cache, Model, Pass, Precision};
 use crate::family::HEAD_BLOCK_ROWS;
 
 /// Keeps a certain prediction's deviation from being zero.
@@ -31,22 +31,28 @@ struct Columns {
 
 impl Model {
     /// For each pass, one for each of its targets. `tick` is called as the work goes on.
-    pub fn predict(&self, passes: &[Pass], in_detail: bool, tick: &mut dyn FnMut()) -> Result<Vec<Vec<Prediction>>> {
-        let (engine, hidden) = (&self.engine, self.hidden(passes, None, tick)?);
+    pub fn predict(
+        &self,
+        passes: &[Pass],
+        in_detail: bool,
+        precision: Precision,
+        tick: &mut dyn FnMut(),
+    ) -> Result<Vec<Vec<Prediction>>> {
+        let (backend, hidden) = (&self.backend, self.hidden(passes, None, precision, tick)?);
         let mut all = vec![Columns::default(); passes.len()];
-        self.head(&hidden, |pass, first, logits| {
+        self.head(&hidden, precision, |pass, first, logits| {
             let ([rows, width], columns) = (logits.dims(), &mut all[pass]);
             let place = |&(row, id): &(usize, u32)| row * width + (id as usize).saturating_sub(first).min(width - 1);
-            let places = engine.indices(passes[pass].targets.iter().map(place));
+            let places = backend.indices(passes[pass].targets.iter().map(place));
             columns.picked.push(logits.clone().reshape([rows * width]).gather(0, places).unsqueeze_dim(1));
-            columns.described.extend(in_detail.then(|| engine.describe(logits.clone())));
-            columns.log_sums.push(engine.log_sum_exp(logits));
+            columns.described.extend(in_detail.then(|| backend.describe(logits.clone())));
+            columns.log_sums.push(backend.log_sum_exp(logits));
         })?;
 
         let blocks = self.spec.output.head.len();
         let each = all.into_iter().zip(passes).map(|(columns, pass)| {
             let log_sums = Tensor::cat(columns.log_sums, 1);
-            let (totals, log_sums) = (to_host(engine.log_sum_exp(log_sums.clone())), to_host(log_sums));
+            let (totals, log_sums) = (to_host(backend.log_sum_exp(log_sums.clone())), to_host(log_sums));
             let picked = to_host(Tensor::cat(columns.picked, 1));
             let described = in_detail.then(|| to_host(Tensor::cat(columns.described, 1)));
             let predict = |(&(row, id), picked): (&(usize, u32), &[f32])| {
@@ -66,7 +72,8 @@ impl Model {
     pub fn logits(&self, pass: Pass, cache: &mut Cache) -> Result<Vec<Vec<f32>>> {
         let mut rows: Vec<_> = pass.wanted.iter().map(|_| Vec::with_capacity(self.spec.vocabulary)).collect();
         let mut blocks = Vec::new();
-        self.head(&self.hidden(&[pass], Some(cache), &mut || ())?, |_, _, logits| blocks.push(logits))?;
+        let hidden = self.hidden(&[pass], Some(cache), Precision::F32, &mut || ())?;
+        self.head(&hidden, Precision::F32, |_, _, logits| blocks.push(logits))?;
         for block in blocks {
             let [_, width] = block.dims();
             rows.iter_mut().zip(to_host(block).chunks(width)).for_each(|(row, part)| row.extend_from_slice(part));
@@ -75,21 +82,27 @@ impl Model {
     }
 
     /// Gives `take` the logits of each pass for each block of the vocabulary, with the block's first id.
-    pub(super) fn head(&self, hidden: &[Tensor<2>], mut take: impl FnMut(usize, usize, Tensor<2>)) -> Result<()> {
+    pub(super) fn head(
+        &self,
+        hidden: &[Tensor<2>],
+        precision: Precision,
+        mut take: impl FnMut(usize, usize, Tensor<2>),
+    ) -> Result<()> {
         for (block, part) in self.spec.output.head.iter().enumerate() {
             let params = self.params(2 + self.spec.layers.len() + block, part)?;
             for (pass, x) in hidden.iter().enumerate() {
-                let logits = params.logits(x.clone());
-                let capped =
-                    self.spec.output.soft_cap.into_iter().fold(logits, |logits, cap| self.engine.soft_cap(logits, cap));
-                take(pass, block * HEAD_BLOCK_ROWS, capped);
+                let mut logits = params.at(precision).logits(x.clone());
+                if let Some(cap) = self.spec.output.soft_cap {
+                    logits = self.backend.soft_cap(logits, cap);
+                }
+                take(pass, block * HEAD_BLOCK_ROWS, logits);
             }
         }
         Ok(())
     }
 }
 
-/// The id with the largest logit, the first of equals, from what `Engine::describe` says of each block.
+/// The id with the largest logit, the first of equals, from what `Backend::describe` says of each block.
 fn likeliest(blocks: &[[f32; 4]]) -> usize {
     let best = (0..blocks.len()).fold(0, |best, block| if blocks[block][0] > blocks[best][0] { block } else { best });
     best * HEAD_BLOCK_ROWS + blocks[best][1] as usize

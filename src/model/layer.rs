@@ -1,111 +1,138 @@
-//! One decoder layer: attention, then a feed-forward, each added to the stream.
+//! One decoder layer, on all the passes of a round: mixers, then a feed-forward, each added to the stream.
 
-use burn::tensor::{IndexingUpdateOp, Tensor, activation};
+use anyhow::Result;
+use burn::tensor::Tensor;
 
-use super::attention::LayerCache;
-use super::batch::Batch;
-use super::nanochat;
-use super::ops::{Angles, Engine, to_host};
-use super::params::Params;
-use crate::family::spec::{DenseId, FeedForward, Layer, Mlp, Norm, Qkv};
+use super::backend::{Angles, Precision, stacked};
+use super::embedding::Carried;
+use super::feed_forward::{Mixture, unrouted};
+use super::mixer::{self, Block, State, States};
+use super::params::Weights;
+use super::{Model, Pass};
+use crate::family::Rope;
+use crate::family::spec::Layer;
 
-/// A layer with what it needs to run on one batch.
-pub struct Block<'a> {
-    pub engine: &'a Engine,
-    pub spec: &'a Layer,
-    pub params: &'a Params,
-    pub batch: &'a Batch,
-    pub angles: Option<Angles>,
-    /// nanochat's value embeddings for these tokens.
-    pub token_values: Option<Tensor<2>>,
+/// A pass on its way through the layers.
+pub struct Flow<'a> {
+    pub pass: &'a Pass,
+    /// After the last layer's mixers it has only the wanted rows: the rest were needed as context alone.
+    pub x: Tensor<2>,
+    pub angles: Vec<(&'a Rope, Angles)>,
+    pub carried: Option<Carried>,
+    pub backout: Option<Tensor<2>>,
+    /// One for each layer.
+    pub states: Vec<State>,
+    /// Whether a later pass will go on from the states.
+    pub keeps_states: bool,
 }
 
-impl Block<'_> {
-    /// With `keep`, only those rows go on past attention: the rest were needed as context alone.
-    pub fn forward(&self, x: Tensor<2>, cache: &mut LayerCache, keep: Option<&[usize]>) -> Tensor<2> {
-        let (spec, params) = (self.spec, self.params);
-        let mixed = self.attention(params.norm(spec.attention_norms.before, x.clone()), cache);
-        let [x, mixed] = [x, mixed].map(|all| self.engine.rows(all, keep));
-        let attended = x.clone() + params.norm(spec.attention_norms.after, params.dense(spec.attention.output, mixed));
-        let input = params.norm(spec.feed_forward_norms.before, if spec.parallel { x } else { attended.clone() });
-        let fed = match &spec.feed_forward {
-            FeedForward::Mlp(mlp) => self.mlp(mlp, input),
-            FeedForward::Experts { router, experts, chosen, renormalise } => {
-                self.experts(input, *router, experts, *chosen, *renormalise)
-            }
-        };
-        attended + params.norm(spec.feed_forward_norms.after, fed)
+pub struct LoadedLayer<'a> {
+    pub model: &'a Model,
+    pub index: usize,
+    pub weights: Weights<'a>,
+    pub precision: Precision,
+}
+
+impl LoadedLayer<'_> {
+    fn spec(&self) -> &Layer {
+        &self.model.spec.layers[self.index]
     }
 
-    fn attention(&self, x: Tensor<2>, cache: &mut LayerCache) -> Tensor<2> {
-        let (spec, [rows, _]) = (&self.spec.attention, x.dims());
-        let (heads, queries, keys) = (spec.heads, spec.heads.query_width(), spec.heads.key_width());
-        let [q, k, mut v] = match spec.qkv {
-            Qkv::Separate(ids) => ids.map(|id| self.params.dense(id, x.clone())),
-            Qkv::Fused(id) => {
-                let all = self.params.dense(id, x.clone());
-                [(0, queries), (queries, keys), (queries + keys, keys)]
-                    .map(|(start, width)| all.clone().narrow(1, start, width))
+    pub fn forward(&self, flows: &mut [Flow], tick: &mut dyn FnMut()) -> Result<()> {
+        let Some(experts) = &self.spec().feed_forward.experts else {
+            for flow in flows {
+                self.mix(flow)?;
+                self.finish(flow, None);
+                tick();
             }
-            Qkv::PerHead(id) => {
-                let all = self.params.dense(id, x.clone()).reshape([rows, heads.query, 3, heads.width]);
-                [0, 1, 2].map(|part| all.clone().narrow(2, part, 1).reshape([rows, queries]))
-            }
+            return Ok(());
         };
-        if let Some(((_, gate), values)) = self.spec.nanochat.value_embedding.zip(self.token_values.clone()) {
-            v = v + nanochat::gated(self.params, gate, x, values);
+        for flow in flows.iter_mut() {
+            self.mix(flow)?;
         }
-        let (q, k) = (
-            self.position(q, spec.qk_norm.map(|norms| norms.query)),
-            self.position(k, spec.qk_norm.map(|norms| norms.key)),
-        );
-        self.engine.attend(spec, &self.batch.spans, [q, k, v], cache)
-    }
-
-    /// Normalises and rotates queries or keys, in the family's order.
-    fn position(&self, x: Tensor<2>, norm: Option<Norm>) -> Tensor<2> {
-        let spec = &self.spec.attention;
-        let rotate = |mut x: Tensor<2>| {
-            // Queries and keys are put in the same new order, which leaves their products as they were.
-            if spec.rope.as_ref().is_some_and(|rope| rope.adjacent) {
-                let [rows, width] = x.dims();
-                x = x
-                    .reshape([rows, width / spec.heads.width, spec.heads.width / 2, 2])
-                    .swap_dims(2, 3)
-                    .reshape([rows, width]);
-            }
-            self.angles.iter().fold(x, |x, angles| self.engine.rotate(x, spec.heads.width, angles.clone()))
-        };
-        let Some((norm, how)) = norm.zip(spec.qk_norm) else { return rotate(x) };
-        let span = if how.per_head { spec.heads.width } else { x.dims()[1] };
-        let normalise = |x| self.params.norm_spans(&norm, x, span);
-        if how.after_rope { normalise(rotate(x)) } else { rotate(normalise(x)) }
-    }
-
-    fn mlp(&self, mlp: &Mlp, x: Tensor<2>) -> Tensor<2> {
-        let inner = self.params.activated(mlp.first, x.clone(), Some(mlp.activation));
-        self.params
-            .dense(mlp.down, mlp.gated.into_iter().fold(inner, |inner, up| inner * self.params.dense(up, x.clone())))
-    }
-
-    /// Each expert runs once, on the tokens routed to it.
-    fn experts(&self, x: Tensor<2>, router: DenseId, experts: &[Mlp], chosen: usize, renormalise: bool) -> Tensor<2> {
-        let shares = to_host(activation::softmax(self.params.dense(router, x.clone()), 1));
-        let mut routed = vec![(Vec::new(), Vec::new()); experts.len()];
-        for (token, shares) in shares.chunks(experts.len()).enumerate() {
-            let mut order: Vec<_> = (0..experts.len()).collect();
-            order.sort_by(|&a, &b| shares[b].total_cmp(&shares[a]));
-            let total = if renormalise { order[..chosen].iter().map(|&expert| shares[expert]).sum() } else { 1.0 };
-            for &expert in &order[..chosen] {
-                routed[expert].0.push(token);
-                routed[expert].1.push(shares[expert] / total);
-            }
+        let Self { model, index: layer, weights, precision } = *self;
+        let mixture = Mixture { model, layer, spec: experts, weights, precision };
+        let routed = mixture.forward(stacked(flows.iter().map(|flow| flow.x.clone()).collect()))?;
+        let mut top = 0;
+        for flow in flows {
+            let [rows, _] = flow.x.dims();
+            self.finish(flow, Some(routed.clone().narrow(0, top, rows)));
+            top += rows;
+            tick();
         }
-        let busy = experts.iter().zip(routed).filter(|(_, (tokens, _))| !tokens.is_empty());
-        busy.fold(x.zeros_like(), |sum, (mlp, (tokens, weights))| {
-            let tokens = self.engine.indices(tokens);
-            let output = self.mlp(mlp, x.clone().select(0, tokens.clone())) * self.engine.matrix(weights, 1);
-            sum.select_assign(0, tokens, output, IndexingUpdateOp::Add)
-        })
+        Ok(())
+    }
+
+    /// The rows that go on past the mixers, if not all.
+    fn keep<'a>(&self, pass: &'a Pass) -> Option<&'a [usize]> {
+        (self.index + 1 == self.model.spec.layers.len()).then_some(&pass.wanted)
+    }
+
+    fn mix(&self, flow: &mut Flow) -> Result<()> {
+        let (spec, weights, keep) = (self.spec(), self.weights, self.keep(flow.pass));
+        if let Some((carried, blend)) = flow.carried.as_ref().zip(spec.reentry.before) {
+            flow.x.inplace(|x| carried.blend(x, blend));
+        }
+        let mixed = self.mixers(flow)?;
+        flow.x.inplace(|x| weights.backend().rows(x, keep));
+        let beside = if spec.parallel { self.feed_forward(flow.x.clone(), None) } else { None };
+        if let Some(mixed) = mixed {
+            self.add(flow, weights.norm(spec.mixer_norms.after, weights.backend().rows(mixed, keep)));
+        }
+        if let Some(fed) = beside {
+            self.add(flow, fed);
+        }
+        Ok(())
+    }
+
+    fn mixers(&self, flow: &mut Flow) -> Result<Option<Tensor<2>>> {
+        let spec = self.spec();
+        let block = Block { model: self.model, weights: self.weights, batch: &flow.pass.batch, angles: &flow.angles };
+        let (earlier, later) = flow.states.split_at_mut(self.index);
+        let mut states = States { own: &mut later[0], earlier };
+        let input = self.weights.norm(spec.mixer_norms.before, flow.x.clone());
+        let mut outputs = Vec::new();
+        for one in &spec.mixers {
+            outputs.push(mixer::of(one).forward(&block, input.clone(), &mut states)?);
+        }
+        if !flow.keeps_states && !self.model.spec.lends_keys(self.index) {
+            *states.own = State::default();
+        }
+        Ok(outputs.into_iter().reduce(|sum, output| sum + output))
+    }
+
+    /// `routed` is the experts' output.
+    fn finish(&self, flow: &mut Flow, routed: Option<Tensor<2>>) {
+        let (spec, weights, keep) = (self.spec(), self.weights, self.keep(flow.pass));
+        if !spec.parallel
+            && let Some(fed) = self.feed_forward(flow.x.clone(), routed)
+        {
+            self.add(flow, fed);
+        }
+        if let Some((carried, input)) = flow.carried.as_ref().zip(spec.reentry.after) {
+            flow.x.inplace(|x| carried.layer_input(weights, &input, x.clone(), keep) + x);
+        }
+        if let Some(gain) = spec.gain {
+            flow.x.inplace(|x| x * weights.values(gain)[0]);
+        }
+        if let Some((layer, weight)) = self.model.spec.output.backout
+            && layer == self.index
+        {
+            flow.backout = Some(weights.backend().rows(flow.x.clone(), Some(&flow.pass.wanted)) * weight);
+        }
+    }
+
+    fn feed_forward(&self, x: Tensor<2>, routed: Option<Tensor<2>>) -> Option<Tensor<2>> {
+        let spec = self.spec();
+        let unrouted = unrouted(self.weights, spec, x);
+        let sum = routed.into_iter().chain(unrouted).reduce(|sum, output| sum + output)?;
+        Some(self.weights.norm(spec.feed_forward_norms.after, sum))
+    }
+
+    fn add(&self, flow: &mut Flow, mut output: Tensor<2>) {
+        if let Some(scale) = self.spec().residual_scale {
+            output = output * scale;
+        }
+        flow.x.inplace(|x| x + output);
     }
 }

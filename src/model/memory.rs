@@ -1,10 +1,14 @@
 //! Fitting a model into a memory budget: what stays loaded, and how much is computed at once.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use bytesize::ByteSize;
 
+use super::matrix::Matrix;
+use super::{mixer, runs_within};
 use crate::family::HEAD_BLOCK_ROWS;
-use crate::family::spec::{Part, Spec};
+use crate::family::spec::{Dense, Layer, Part, Spec};
 use crate::fault::refuse;
 use crate::weights::Stored;
 
@@ -16,6 +20,9 @@ const SHARING_TOKENS: usize = 3072;
 
 /// A streamed layer serves this many tokens each time it is read, so that reading costs about 1% of the time.
 const STREAMED_TOKENS: usize = 8192;
+
+/// Experts are given about this many tokens each at a time, so that fetching their weights is a small part of the work.
+const EXPERT_TOKENS: usize = 256;
 
 /// The program, its tokenizer and the sample.
 const OVERHEAD_BYTES: usize = 128 << 20;
@@ -30,8 +37,9 @@ pub struct Plan {
     pub shared_pass_tokens: usize,
     /// Tokens that go through one layer before the next is needed.
     pub round_tokens: usize,
-    /// Tokens that the key-value cache may hold.
-    pub cache_tokens: usize,
+    /// What the mixers may remember of the sequences being generated.
+    pub cache_bytes: usize,
+    state: StateSize,
     /// The expected peak.
     pub bytes: usize,
 }
@@ -42,7 +50,29 @@ pub struct Demand {
     pub longest_sequence: usize,
     /// All prompts and their continuations together.
     pub generated_tokens: usize,
+    pub generated_sequences: usize,
     pub budget: u64,
+}
+
+/// Bytes that all the mixers keep for each token of a sequence, and for the sequence whatever its length.
+#[derive(Clone, Copy, Debug)]
+struct StateSize {
+    token: usize,
+    sequence: usize,
+}
+
+impl StateSize {
+    fn of(spec: &Spec) -> Self {
+        let costs = || spec.mixers().map(|one| mixer::of(one).cost());
+        Self {
+            token: costs().map(|cost| cost.token_bytes).sum(),
+            sequence: costs().map(|cost| cost.sequence_bytes).sum(),
+        }
+    }
+
+    fn bytes(self, sequences: usize, tokens: usize) -> usize {
+        sequences * self.sequence + tokens * self.token
+    }
 }
 
 impl Plan {
@@ -51,62 +81,96 @@ impl Plan {
         self.streamed.then_some(self.round_tokens)
     }
 
-    /// The CPU keeps weights in their stored type; a GPU holds them as f32, and no tables.
+    /// Sequences that will grow to these lengths, in the groups whose states fit in memory.
+    pub fn generated_together(&self, lengths: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+        runs_within(lengths.map(|length| self.state.bytes(1, length)), self.cache_bytes)
+    }
+
+    /// A GPU holds no tables.
     pub fn new(spec: &Spec, on_cpu: bool, demand: Demand) -> Result<Self> {
-        let size = |stored: &Stored| if on_cpu { stored.bytes() } else { 4 * stored.elements() };
-        let parts: Vec<usize> = spec.parts().map(|part: &Part| part.tensors().map(size).sum()).collect();
+        let size = |part: &Part| part.tensors().map(|stored| Matrix::bytes(stored, on_cpu)).sum();
+        let parts: Vec<usize> = spec.parts().map(size).collect();
         let tables: usize = spec.tables.iter().skip(usize::from(spec.tied && on_cpu)).map(Stored::bytes).sum();
         let budget = usize::try_from(demand.budget).unwrap_or(usize::MAX);
 
         let pass_tokens = if on_cpu { CPU_PASS_TOKENS } else { GPU_PASS_TOKENS }.max(demand.longest_sequence);
-        let widest = spec
-            .parts()
-            .flat_map(|part| &part.denses)
-            .map(|dense| dense.weight.shape[usize::from(dense.transposed)])
-            .max();
-        let widest = widest.unwrap_or(HEAD_BLOCK_ROWS);
-        let pass_token = 4 * (8 * spec.hidden + 3 * widest);
+        let waiting_token = waiting_token_bytes(spec);
+        let pass_token = waiting_token + working_token_bytes(spec);
         let working = OVERHEAD_BYTES + pass_tokens * pass_token;
-        let cache_token: usize = spec.layers.iter().map(|layer| 2 * 4 * layer.attention.heads.key_width()).sum();
-        let one_sequence = demand.generated_tokens.min(demand.longest_sequence);
+        let state = StateSize::of(spec);
+        let all_states = state.bytes(demand.generated_sequences, demand.generated_tokens);
+        let one_state =
+            state.bytes(demand.generated_sequences.min(1), demand.generated_tokens.min(demand.longest_sequence));
 
         let whole = working + tables + parts.iter().sum::<usize>();
-        if whole + one_sequence * cache_token <= budget {
-            let cache_tokens = demand.generated_tokens.min((budget - whole) / cache_token);
-            let bytes = whole + cache_tokens * cache_token;
-            return Ok(Self {
-                held_parts: parts.len(),
-                streamed: false,
-                pass_tokens,
-                shared_pass_tokens: pass_tokens + SHARING_TOKENS.min((budget - whole) / pass_token),
-                round_tokens: pass_tokens,
-                cache_tokens,
-                bytes,
-            });
-        }
-
-        // Each token of a round beyond the pass at work has its stream, and nanochat's up to three more of that size.
-        let round_token = 4 * spec.hidden * if spec.input.nanochat.is_some() { 4 } else { 1 };
-        let base = working + parts.iter().max().unwrap_or(&0);
-        let least = base + one_sequence * cache_token;
-        if least > budget {
-            let (least, budget) = (ByteSize(least as u64), ByteSize(demand.budget));
+        let streamed = whole + one_state > budget;
+        // An expert is read while its layer is in memory.
+        let (shared, experts) = parts.split_at(spec.first_expert_part(0));
+        let largest = shared.iter().max().unwrap_or(&0) + experts.iter().max().unwrap_or(&0);
+        let base = if streamed { working + largest } else { whole };
+        if base + one_state > budget {
+            let (least, budget) = (ByteSize((base + one_state) as u64), ByteSize(demand.budget));
             refuse!(
                 Oom,
                 "even one layer at a time needs {least}, and {budget} may be used",
                 advice = "raise --memory-limit or lower --context"
             );
         }
-        let waiting_tokens = STREAMED_TOKENS.saturating_sub(pass_tokens).min((budget - base) / round_token);
-        let round_tokens = pass_tokens + waiting_tokens;
-        let cache_tokens = demand.generated_tokens.min((budget - base) / cache_token);
-        let mut bytes = base + (waiting_tokens * round_token).max(cache_tokens * cache_token);
-        let fitting = parts.iter().take_while(|&&part| {
-            let fits = bytes + part <= budget;
-            bytes += if fits { part } else { 0 };
-            fits
-        });
-        let (held_parts, shared_pass_tokens) = (fitting.count(), pass_tokens);
-        Ok(Self { held_parts, streamed: true, pass_tokens, shared_pass_tokens, round_tokens, cache_tokens, bytes })
+
+        let spare = budget - base;
+        let wanted_round = if streamed { STREAMED_TOKENS } else { tokens_for_experts(spec).min(STREAMED_TOKENS) };
+        let waiting_tokens = wanted_round.saturating_sub(pass_tokens).min(spare / waiting_token);
+        let cache_bytes = all_states.min(spare);
+        let mut plan = Self {
+            held_parts: parts.len(),
+            streamed,
+            pass_tokens,
+            shared_pass_tokens: pass_tokens,
+            round_tokens: pass_tokens + waiting_tokens,
+            cache_bytes,
+            state,
+            bytes: base + cache_bytes.max(waiting_tokens * waiting_token),
+        };
+        if streamed {
+            plan.held_parts = 0;
+            while let Some(part) = parts.get(plan.held_parts).filter(|&part| plan.bytes + part <= budget) {
+                plan.bytes += part;
+                plan.held_parts += 1;
+            }
+        } else {
+            plan.shared_pass_tokens += SHARING_TOKENS.min((spare - waiting_tokens * waiting_token) / pass_token);
+        }
+        Ok(plan)
     }
+}
+
+/// The tokens that give each expert its fill; none without experts.
+fn tokens_for_experts(spec: &Spec) -> usize {
+    let all = spec.layers.iter().filter_map(|layer| layer.feed_forward.experts.as_ref());
+    all.map(|experts| EXPERT_TOKENS * experts.each.len() / experts.router.choice.chosen).max().unwrap_or(0)
+}
+
+/// What each token of a round takes from the first layer to the last.
+fn waiting_token_bytes(spec: &Spec) -> usize {
+    let mut values = spec.hidden;
+    if spec.output.backout.is_some() {
+        values += spec.hidden;
+    }
+    if spec.layers.iter().any(|layer| layer.reentry.is_used()) {
+        values += spec.hidden + spec.input.second.map_or(0, |second| spec.tables[second.table.0].shape[1]);
+    }
+    // Experts take the whole round at once: its rows in one piece, normed, with their logits, and the sum of the outputs.
+    if let Some(experts) = spec.layers.iter().map(|layer| layer.experts().len()).max().filter(|&count| count > 0) {
+        values += 4 * spec.hidden + experts;
+    }
+    let lenders = spec.layers.iter().enumerate().filter(|(index, _)| spec.lends_keys(*index));
+    let lent: usize = lenders.flat_map(|(_, layer)| &layer.mixers).map(|one| mixer::of(one).cost().token_bytes).sum();
+    4 * values + lent
+}
+
+/// What each token takes besides while its pass is at work.
+fn working_token_bytes(spec: &Spec) -> usize {
+    let widest = spec.parts().flat_map(|part| &part.denses).map(Dense::outputs).max().unwrap_or(HEAD_BLOCK_ROWS);
+    let mixing = |layer: &Layer| layer.mixers.iter().map(|one| mixer::of(one).cost().working_bytes).sum::<usize>();
+    4 * 7 * spec.hidden + spec.layers.iter().map(mixing).fold(4 * 3 * widest, usize::max)
 }

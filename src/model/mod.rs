@@ -1,17 +1,23 @@
 //! The decoder: one forward pass on burn, driven by a [`Spec`].
 
-mod attention;
+mod attend;
+mod backend;
 mod batch;
 mod cpu;
 pub mod device;
+mod embedding;
 pub mod estimate;
+mod feed_forward;
 mod head;
 mod layer;
+mod linear;
+mod matrix;
 mod memory;
-mod nanochat;
+mod mixer;
 mod occupancy;
-mod ops;
 mod params;
+mod routing;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -20,31 +26,31 @@ use std::sync::Arc;
 use anyhow::Result;
 use burn::tensor::Tensor;
 
-pub use batch::Batch;
+pub use backend::{Backend, Precision};
+pub use batch::{Batch, runs_within};
 pub use cpu::largest;
 pub use head::Prediction;
 pub use memory::{Demand, Plan};
-pub use ops::Engine;
 
-use crate::family::spec::{Part, TableId};
+use crate::family::spec::{Mixer, Part, TableId};
 use crate::family::{Rope, Spec};
-use attention::LayerCache;
-use layer::Block;
-use ops::Angles;
-use params::{Params, Table};
+use layer::{Flow, LoadedLayer};
+use mixer::State;
+use params::{Params, Weights};
+use table::Table;
 
 pub struct Model {
     pub spec: Spec,
     pub plan: Plan,
-    pub engine: Engine,
+    pub backend: Backend,
     /// The first of `spec.parts()`.
     held: Vec<Arc<Params>>,
     tables: Vec<Table>,
 }
 
-/// Keys and values of the sequences being generated.
+/// What each layer remembers of the sequences being generated.
 #[derive(Default)]
-pub struct Cache(Vec<LayerCache>);
+pub struct Cache(Vec<State>);
 
 /// A batch, and the rows whose predictions are wanted, in order.
 #[derive(Default)]
@@ -55,104 +61,81 @@ pub struct Pass {
     pub targets: Vec<(usize, u32)>,
 }
 
-/// A pass on its way through the layers.
-struct Flow<'a> {
-    pass: &'a Pass,
-    x: Tensor<2>,
-    angles: Vec<(&'a Rope, Option<Angles>)>,
-    carried: Option<nanochat::Carried>,
-    backout: Option<Tensor<2>>,
-}
-
 impl Model {
     /// Reads all that the plan keeps in memory. If that is everything, the files are not touched again.
-    pub fn load(spec: Spec, engine: Engine, plan: Plan) -> Result<Self> {
-        let held = spec.parts().take(plan.held_parts).map(|part| Params::load(&engine, part).map(Arc::new));
-        let held: Vec<_> = held.collect::<Result<_>>()?;
-        let head = held.iter().skip(spec.layers.len() + 2).map(|block| block.packed());
+    pub fn load(spec: Spec, backend: Backend, plan: Plan) -> Result<Self> {
+        let parts: Vec<_> = spec.parts().take(plan.held_parts).collect();
+        let held = backend.each(&parts, |part| Params::load(&backend, part).map(Arc::new))?;
+        let head = held.iter().skip(spec.layers.len() + 2).take(spec.output.head.len()).map(|block| block.packed());
         let mut shared = head.collect::<Option<Vec<_>>>().filter(|_| spec.tied);
         let tables = spec.tables.iter().map(|stored| match shared.take() {
             _ if plan.streamed => Ok(Table::OnDisk),
             Some(blocks) => Ok(Table::Shared(blocks)),
             None => stored.read().map(Table::Held),
         });
-        Ok(Self { tables: tables.collect::<Result<_>>()?, spec, plan, engine, held })
+        Ok(Self { tables: tables.collect::<Result<_>>()?, spec, plan, backend, held })
+    }
+
+    fn holds(&self, part: usize) -> bool {
+        part < self.held.len()
     }
 
     fn params(&self, index: usize, part: &Part) -> Result<Arc<Params>> {
-        self.held.get(index).map_or_else(|| Params::load(&self.engine, part).map(Arc::new), |held| Ok(held.clone()))
+        self.held.get(index).map_or_else(|| Params::load(&self.backend, part).map(Arc::new), |held| Ok(held.clone()))
     }
 
     fn lookup(&self, table: TableId, ids: &[u32]) -> Result<Tensor<2>> {
         let stored = &self.spec.tables[table.0];
-        Ok(self.engine.matrix(self.tables[table.0].rows(stored, ids)?, stored.shape[1]))
+        Ok(self.backend.matrix(self.tables[table.0].rows(stored, ids)?, stored.shape[1]))
     }
 
-    fn embed<'a>(&self, params: &Params, pass: &'a Pass) -> Result<Flow<'a>> {
-        let (input, batch) = (&self.spec.input, &pass.batch);
-        let (mut x, carried) = match &input.nanochat {
-            Some(extras) => nanochat::embed(self, extras, params, batch).map(|(x, carried)| (x, Some(carried)))?,
-            None => (self.lookup(TableId(0), &batch.tokens)?, None),
-        };
-        if let Some(scale) = input.scale {
-            x = x * scale;
+    fn begin<'a>(&'a self, weights: Weights, pass: &'a Pass) -> Result<Flow<'a>> {
+        // Layers mostly share their rotary settings, so each table is made once.
+        let mut ropes: Vec<&Rope> = Vec::new();
+        for rope in self.spec.mixers().filter_map(Mixer::rope) {
+            if !ropes.contains(&rope) {
+                ropes.push(rope);
+            }
         }
-        if let Some(table) = input.positions {
-            x = x + self.lookup(table, &batch.positions())?;
-        }
-        Ok(Flow { pass, x, angles: Vec::new(), carried, backout: None })
+        let angles = ropes.into_iter().filter_map(|rope| Some((rope, self.backend.angles(rope, &pass.batch)?)));
+        let (x, carried) = embedding::embed(self, weights, &pass.batch)?;
+        let states = self.spec.layers.iter().map(|_| State::default()).collect();
+        Ok(Flow { pass, x, angles: angles.collect(), carried, backout: None, states, keeps_states: false })
     }
 
     /// The final hidden state of each pass's wanted rows. All passes go through a layer before the next is read.
-    fn hidden(&self, passes: &[Pass], mut cache: Option<&mut Cache>, tick: &mut dyn FnMut()) -> Result<Vec<Tensor<2>>> {
-        let (spec, engine) = (&self.spec, &self.engine);
+    /// With a cache there is only one.
+    fn hidden(
+        &self,
+        passes: &[Pass],
+        mut cache: Option<&mut Cache>,
+        precision: Precision,
+        tick: &mut dyn FnMut(),
+    ) -> Result<Vec<Tensor<2>>> {
+        let spec = &self.spec;
         let params = self.params(0, &spec.input.part)?;
-        let mut flows = passes.iter().map(|pass| self.embed(&params, pass)).collect::<Result<Vec<_>>>()?;
-        let backout = spec.input.nanochat.as_ref().and_then(|extras| extras.backout);
-        if let Some(cache) = &mut cache {
-            cache.0.resize_with(spec.layers.len(), LayerCache::default);
+        let mut flows = passes.iter().map(|pass| self.begin(params.at(precision), pass)).collect::<Result<Vec<_>>>()?;
+        if let Some(Cache(states)) = &mut cache {
+            states.resize_with(spec.layers.len(), State::default);
+            flows[0].states = std::mem::take(states);
+            flows[0].keeps_states = true;
+        }
+        for (index, layer) in spec.layers.iter().enumerate() {
+            let params = self.params(1 + index, &layer.part)?;
+            LoadedLayer { model: self, index, weights: params.at(precision), precision }.forward(&mut flows, tick)?;
+        }
+        if let Some(Cache(states)) = cache {
+            *states = std::mem::take(&mut flows[0].states);
         }
 
-        for (index, layer) in spec.layers.iter().enumerate() {
-            let params = &*self.params(1 + index, &layer.part)?;
-            let is_last = index + 1 == spec.layers.len();
-            let mut advanced = Vec::with_capacity(flows.len());
-            for mut flow in flows {
-                let Pass { batch, wanted, .. } = flow.pass;
-                let angles = layer.attention.rope.as_ref().and_then(|rope| flow.angles(engine, rope));
-                let token_values =
-                    layer.nanochat.value_embedding.map(|(table, _)| self.lookup(table, &batch.tokens)).transpose()?;
-                if let Some((carried, weights)) = flow.carried.as_ref().zip(layer.nanochat.mix) {
-                    flow.x = carried.mix(flow.x, weights);
-                }
-                let mut unkept = LayerCache::default();
-                let layer_cache = cache.as_mut().map_or(&mut unkept, |cache| &mut cache.0[index]);
-                let block = Block { engine, spec: layer, params, batch, angles, token_values };
-                flow.x = block.forward(flow.x, layer_cache, is_last.then_some(wanted));
-                if let Some((_, weight)) = backout.filter(|&(after, _)| after == index) {
-                    flow.backout = Some(engine.rows(flow.x.clone(), Some(wanted)) * weight);
-                }
-                advanced.push(flow);
-                tick();
-            }
-            flows = advanced;
-        }
         let params = self.params(1 + spec.layers.len(), &spec.output.part)?;
         let finish = |flow: Flow| {
-            params.norm(Some(spec.output.norm), flow.backout.into_iter().fold(flow.x, |x, middle| x - middle))
+            let x = match flow.backout {
+                Some(middle) => flow.x - middle,
+                None => flow.x,
+            };
+            params.at(precision).norm(Some(spec.output.norm), x)
         };
         Ok(flows.into_iter().map(finish).collect())
-    }
-}
-
-impl<'a> Flow<'a> {
-    /// Layers mostly share their rotary settings, so each table is made once a pass.
-    fn angles(&mut self, engine: &Engine, rope: &'a Rope) -> Option<Angles> {
-        if let Some((_, angles)) = self.angles.iter().find(|(known, _)| *known == rope) {
-            return angles.clone();
-        }
-        let angles = engine.angles(rope, &self.pass.batch);
-        self.angles.push((rope, angles.clone()));
-        angles
     }
 }

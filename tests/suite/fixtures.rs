@@ -34,10 +34,10 @@ pub fn token_losses(
     let plan = Plan::new(
         &spec,
         chosen.adapter.is_none(),
-        Demand { longest_sequence: context, generated_tokens: 0, budget: u64::MAX },
+        Demand { longest_sequence: context, generated_tokens: 0, generated_sequences: 0, budget: u64::MAX },
     )
     .unwrap();
-    let predictions = Builtin(Model::load(spec, chosen.engine, plan).unwrap())
+    let predictions = Builtin(Model::load(spec, chosen.backend, plan).unwrap())
         .predict(&encoded.windows(context), Detail::Loss, &mut |_, _| ())
         .unwrap();
     (encoded.tokens, predictions.concat().iter().map(|prediction| prediction.nats).collect())
@@ -137,6 +137,19 @@ fixtures! {
     phi3: "hf-phi3",
     smollm3: "hf-smollm3",
     qwen3_moe: "hf-qwen3-moe",
+    qwen3_vl: "hf-qwen3-vl",
+    gemma2: "hf-gemma2",
+    gemma4: "hf-gemma4",
+    gemma4_moe: "hf-gemma4-moe",
+    gemma4_unified: "hf-gemma4-unified",
+    gpt_oss: "hf-gpt-oss",
+    ministral3: "hf-ministral3",
+    mixtral: "hf-mixtral",
+    deepseek_v3: "hf-deepseek-v3",
+    glm4_moe: "hf-glm4-moe",
+    glm4_moe_lite: "hf-glm4-moe-lite",
+    muse_glimmer: "hf-muse-glimmer",
+    olmo3: "hf-olmo3",
     lora: "hf-lora",
     lightning: "lightning",
     distributed_checkpoint: "torch-dcp",

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use stepwatch::config::{Section, Settings};
 use stepwatch::eval::{Builtin, Predictor, Request, Subject};
 use stepwatch::job::ModelPart;
-use stepwatch::model::{Demand, Engine, Model, Plan};
+use stepwatch::model::{Backend, Demand, Model, Plan};
 use stepwatch::record::Decoding;
 
 use crate::support::*;
@@ -144,9 +144,12 @@ fn a_generation_that_was_interrupted_goes_on_to_the_same_tokens() {
     let path = example(88);
     let settings = Settings::new(&Section::default()).unwrap();
     let spec = Subject::open(&path, &path, &settings, ModelPart::Whole).unwrap().spec().unwrap();
-    let (tokens, demand) = (spec.vocabulary, Demand { longest_sequence: 64, generated_tokens: 256, budget: u64::MAX });
+    let (tokens, demand) = (
+        spec.vocabulary,
+        Demand { longest_sequence: 64, generated_tokens: 256, generated_sequences: 4, budget: u64::MAX },
+    );
     let plan = Plan::new(&spec, true, demand).unwrap();
-    let mut model = Builtin(Model::load(spec, Engine::cpu(), plan).unwrap());
+    let mut model = Builtin(Model::load(spec, Backend::Cpu, plan).unwrap());
     let decoding = Decoding { temperature: 1.0, ..Decoding::greedy(20) };
     let mut generate = |begun: [&[u32]; 2]| {
         let requests = [(5, begun[0]), (9, begun[1])].map(|(token, written)| Request {

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::kernel::{ROWS, Tile, panel_width};
 use super::{ARCH, Rows, Shared, math};
-use crate::family::spec::Attention;
+use crate::family::spec::{Heads, Weighing};
 use crate::model::batch::Span;
 
 /// Query rows scored together: each key that is fetched serves all of them.
@@ -33,19 +33,21 @@ struct Head {
 }
 
 impl Head {
-    fn write(&mut self, span: &Span, spans: &[Span], columns: Range<usize>, keys: &Rows, values: &Rows) {
-        let (panel, width) = (panel_width(), columns.len());
+    fn write(&mut self, span: &Span, spans: &[Span], heads: Heads, head: usize, keys: &Rows, values: &Rows) {
+        let (panel, width, value_width) = (panel_width(), heads.width, heads.value_width);
         // A panel is never shared in part, so the parent's share of the first one is written again.
         self.first = span.parent.map_or(0, |_| span.start / panel * panel);
         let room = (span.end() - self.first).next_multiple_of(panel);
         grow(&mut self.keys, room * width);
-        self.values.resize(width.div_ceil(panel), Vec::new());
+        self.values.resize(value_width.div_ceil(panel), Vec::new());
         self.values.iter_mut().for_each(|list| grow(list, room * panel));
         for position in span.parent.map_or(span.start, |_| self.first)..span.end() {
             let (row, at) = (span.row_at(spans, position), position - self.first);
             let (lines, column) = (self.keys[at / panel * panel * width..].chunks_exact_mut(panel), at % panel);
-            lines.zip(&keys.row(row)[columns.clone()]).for_each(|(line, &key)| line[column] = key);
-            for (list, part) in self.values.iter_mut().zip(values.row(row)[columns.clone()].chunks(panel)) {
+            lines.zip(&keys.row(row)[head * width..][..width]).for_each(|(line, &key)| line[column] = key);
+            for (list, part) in
+                self.values.iter_mut().zip(values.row(row)[head * value_width..][..value_width].chunks(panel))
+            {
                 list[at * panel..][..part.len()].copy_from_slice(part);
             }
         }
@@ -64,18 +66,20 @@ fn grow(list: &mut Vec<f32>, length: usize) {
     list.resize(length, 0.0);
 }
 
-pub fn attend(spec: &Attention, spans: &[Span], [queries, keys, values]: &[Rows; 3], cache: &mut Cache) -> Tensor<2> {
-    let heads = spec.heads;
+pub fn store(cache: &mut Cache, heads: Heads, spans: &[Span], keys: &Rows, values: &Rows) {
     let mut by_slot = vec![None; spans.iter().map(|span| span.slot + 1).max().unwrap_or(0)];
     spans.iter().for_each(|span| by_slot[span.slot] = Some(span));
     cache.0.resize_with(cache.0.len().max(by_slot.len() * heads.key_value), Head::default);
     cache.0.par_iter_mut().enumerate().for_each(|(index, head)| {
         if let Some(Some(span)) = by_slot.get(index / heads.key_value) {
-            let left = index % heads.key_value * heads.width;
-            head.write(span, spans, left..left + heads.width, keys, values);
+            head.write(span, spans, heads, index % heads.key_value, keys, values);
         }
     });
+}
 
+/// The keys and values of these spans must have been stored.
+pub fn attend(cache: &Cache, spec: &Weighing, spans: &[Span], queries: &Rows, sinks: Option<&[f32]>) -> Tensor<2> {
+    let heads = spec.heads;
     // A block's rows are the query heads that share one key head, position by position.
     let mut blocks = Vec::new();
     for span in spans {
@@ -84,11 +88,11 @@ pub fn attend(spec: &Attention, spans: &[Span], [queries, keys, values]: &[Rows;
             blocks.extend((0..rows).step_by(BLOCK_ROWS).map(|top| (span, key_head, top..rows.min(top + BLOCK_ROWS))));
         }
     }
-    let out = Shared::new(queries.count, queries.width);
+    let out = Shared::new(queries.count, heads.query * heads.value_width);
     blocks.into_par_iter().with_max_len(16).for_each(|(span, key_head, rows)| {
         let line: &Vec<_> = &span.line(spans).map(|span| &cache.0[span.slot * heads.key_value + key_head]).collect();
         SCRATCH.with_borrow_mut(|scratch| {
-            ARCH.dispatch(Block { spec, span, key_head, rows, queries, line, out: &out, scratch })
+            ARCH.dispatch(Block { spec, span, key_head, rows, queries, sinks, line, out: &out, scratch })
         });
     });
     assert_eq!(spans.iter().map(|span| span.rows.len()).sum::<usize>(), queries.count);
@@ -101,11 +105,12 @@ thread_local! {
 }
 
 struct Block<'a> {
-    spec: &'a Attention,
+    spec: &'a Weighing,
     span: &'a Span,
     key_head: usize,
     rows: Range<usize>,
     queries: &'a Rows,
+    sinks: Option<&'a [f32]>,
     line: &'a [&'a Head],
     out: &'a Shared,
     scratch: &'a mut Vec<f32>,
@@ -118,21 +123,22 @@ impl WithSimd for Block<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let (heads, panel, count) = (self.spec.heads, 2 * S::F32_LANES, self.rows.len());
         let (width, group) = (heads.width, heads.group());
-        // Where a row of the block lies in the queries and in the output.
-        let place = |row: usize| (self.span.rows.start + row / group, (self.key_head * group + row % group) * width);
+        // The token and the query head of a row of the block.
+        let place = |row: usize| (self.span.rows.start + row / group, self.key_head * group + row % group);
         let visible = |row: usize| {
             let end = self.span.start + row / group + 1;
             end.saturating_sub(self.spec.window.unwrap_or(end))..end
         };
         let first_key = visible(self.rows.start).start / panel * panel;
         let key_count = visible(self.rows.end - 1).end - first_key;
-        let (stride, padded) = (key_count.next_multiple_of(panel.max(32)) + 16, width.next_multiple_of(panel));
+        let (stride, padded) =
+            (key_count.next_multiple_of(panel.max(32)) + 16, width.max(heads.value_width).next_multiple_of(panel));
         self.scratch.resize(self.scratch.len().max(count * (stride + padded)), 0.0);
         let (scores, vectors) = self.scratch.split_at_mut(count * stride);
 
         for (row, vector) in self.rows.clone().zip(vectors.chunks_exact_mut(padded)) {
-            let (token, column) = place(row);
-            for (scaled, query) in vector.iter_mut().zip(&self.queries.row(token)[column..column + width]) {
+            let (token, head) = place(row);
+            for (scaled, query) in vector.iter_mut().zip(&self.queries.row(token)[head * width..][..width]) {
                 *scaled = query * self.spec.scale;
             }
         }
@@ -160,19 +166,28 @@ impl WithSimd for Block<'_> {
         for ((row, scores), total) in self.rows.clone().zip(scores.chunks_exact_mut(stride)).zip(&mut totals) {
             // Whole vectors throughout: the masked scores become weights of zero.
             let (seen, scores) = (visible(row), &mut scores[..key_count.next_multiple_of(32)]);
+            if let Some(cap) = self.spec.soft_cap {
+                math::apply(
+                    scores,
+                    #[inline(always)]
+                    |score| cap * math::tanh(score / cap),
+                );
+            }
             scores[..seen.start - first_key].fill(f32::NEG_INFINITY);
             scores[seen.end - first_key..].fill(f32::NEG_INFINITY);
-            let largest = math::max(scores);
+            let sink = self.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[place(row).1]);
+            let largest = math::max(scores).max(sink);
             math::apply(
                 scores,
                 #[inline(always)]
                 |score| math::exp(score - largest),
             );
-            *total = math::sum(
-                scores,
-                #[inline(always)]
-                |weight| weight,
-            );
+            *total = math::exp(sink - largest)
+                + math::sum(
+                    scores,
+                    #[inline(always)]
+                    |weight| weight,
+                );
         }
 
         let mut key = 0;
@@ -200,9 +215,15 @@ impl WithSimd for Block<'_> {
             key += depth;
         }
         for ((row, vector), total) in self.rows.clone().zip(vectors.chunks_exact(padded)).zip(totals) {
-            let (token, column) = place(row);
+            let (token, head) = place(row);
             // SAFETY: each token's query head belongs to exactly one block.
-            unsafe { self.out.write(token, column, vector[..width].iter().map(|value| value / total)) };
+            unsafe {
+                self.out.write(
+                    token,
+                    head * heads.value_width,
+                    vector[..heads.value_width].iter().map(|value| value / total),
+                )
+            };
         }
     }
 }

@@ -47,7 +47,7 @@ impl Tile<'_> {
         self.run_as::<S, false>(simd);
     }
 
-    /// With `PAIRS`, each value is two bf16 numbers of the depth. That takes [`pairs::are_faster`].
+    /// With `PAIRS`, each value is two bf16 numbers of the depth. That takes a [`pairs::Pairs`].
     #[inline(always)]
     pub fn run_as<S: Simd, const PAIRS: bool>(self, simd: S) {
         macro_rules! for_heights {

@@ -25,7 +25,7 @@ pub fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
+pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(if x < -60.0 { 60.0 } else { -x }))
 }
 
@@ -57,6 +57,7 @@ pub fn apply(values: &mut [f32], function: impl Fn(f32) -> f32) {
 }
 
 #[inline(always)]
+#[expect(clippy::redundant_closure, reason = "a function passed by name is not inlined into the wide code")]
 pub fn activate(values: &mut [f32], activation: Activation) {
     // ½(1 + tanh u) is sigmoid(2u), and 2·√(2/π) is this.
     const GELU_SLOPE: f32 = 1.595_769;
@@ -80,6 +81,11 @@ pub fn activate(values: &mut [f32], activation: Activation) {
             values,
             #[inline(always)]
             |x| x * sigmoid(x),
+        ),
+        Activation::Sigmoid => apply(
+            values,
+            #[inline(always)]
+            |x| sigmoid(x),
         ),
         Activation::Relu => apply(
             values,

@@ -13,6 +13,7 @@ use rayon::prelude::*;
 use super::kernel::{ROWS, Tile, WIDE_ROWS, most_rows, panel_width};
 use super::{ARCH, Rows, Shared, math, pairs};
 use crate::family::spec::Activation;
+use crate::model::Precision;
 use crate::weights::{Dtype, Stored};
 
 /// Values of a panel that are used at once: they stay in the first-level cache.
@@ -92,9 +93,15 @@ impl Packed {
         self.dtype.widen(&bytes)
     }
 
-    /// `activation(x · Wᵀ + bias)`. With `bf16`, both factors are rounded to that first.
-    pub fn multiply(&self, x: &Rows, bias: Option<&[f32]>, activation: Option<Activation>, bf16: bool) -> Tensor<2> {
-        if bf16 {
+    /// `activation(x · Wᵀ + bias)`. In bf16, both factors are rounded to that first.
+    pub fn multiply(
+        &self,
+        x: &Rows,
+        bias: Option<&[f32]>,
+        activation: Option<Activation>,
+        precision: Precision,
+    ) -> Tensor<2> {
+        if matches!(precision, Precision::Bf16(_)) {
             self.multiply_as::<true>(x, bias, activation)
         } else {
             self.multiply_as::<false>(x, bias, activation)

@@ -1,7 +1,17 @@
 //! Multiplying bf16 numbers two at a time, into f32 sums. A pair takes the place of one f32.
 
+/// Proof that this CPU has the instruction.
+#[derive(Clone, Copy)]
+pub struct Pairs(());
+
+impl Pairs {
+    pub fn where_faster() -> Option<Self> {
+        are_faster().then_some(Self(()))
+    }
+}
+
 /// Whether this CPU multiplies pairs at twice the rate of f32. Intel's have the instruction, but run it no faster.
-pub fn are_faster() -> bool {
+fn are_faster() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx512bf16")
         && super::kernel::panel_width() == 32
@@ -58,7 +68,7 @@ pub fn multiply_add<V: bytemuck::Pod>(a: V, b: V, sum: V) -> V {
         #[inline]
         #[target_feature(enable = "avx512f")]
         fn dot(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
-            // SAFETY: it touches only these registers. Pairs are used only where `are_faster` found the instruction.
+            // SAFETY: it touches only these registers. Pairs are used only by one who holds a `Pairs`.
             unsafe {
                 std::arch::asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
             }

@@ -1,23 +1,31 @@
 //! Row-wise operations, each as plain burn operations and as a call to its CPU kernel.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::ops::Range;
 
+use anyhow::Result;
 use burn::tensor::{Device, Int, Tensor, TensorData, activation};
+use rayon::prelude::*;
 
 use super::batch::Batch;
+use super::cpu::pairs::Pairs;
 use super::cpu::{Rows, rowwise};
 use crate::family::Rope;
-use crate::family::spec::{Activation, Norm};
+use crate::family::spec::{Activation, Gating, Norm};
 
 /// Where tensors live, and which implementation of each operation runs there.
 #[derive(Clone)]
-pub struct Engine {
-    pub device: Device,
-    /// Whether the CPU kernels stand in for burn's own operations.
-    pub kernels: bool,
-    /// Whether the kernels now multiply by weights in bf16. All copies of an engine share it.
-    pub(super) bf16: Arc<AtomicBool>,
+pub enum Backend {
+    /// Our kernels stand in for burn's own operations.
+    Cpu,
+    /// burn's own operations, on any device.
+    Plain(Device),
+}
+
+/// How a pass multiplies by the weights. Sums are always f32.
+#[derive(Clone, Copy)]
+pub enum Precision {
+    F32,
+    Bf16(Pairs),
 }
 
 /// Cosines and sines for each token of a batch, one column a rotated pair.
@@ -25,10 +33,23 @@ pub struct Engine {
 pub struct Angles {
     cosines: Tensor<2>,
     sines: Tensor<2>,
+    adjacent: bool,
 }
 
 pub fn to_host(tensor: Tensor<2>) -> Vec<f32> {
     tensor.into_data().try_into_vec().expect("activations are f32")
+}
+
+/// The rows of all, in order. One alone is not copied.
+pub fn stacked(mut tensors: Vec<Tensor<2>>) -> Tensor<2> {
+    if tensors.len() == 1 { tensors.remove(0) } else { Tensor::cat(tensors, 0) }
+}
+
+/// Some drivers' tanh overflows to NaN on large inputs, and in f32 it is ±1 well before this bound.
+pub fn soft_capped<const D: usize>(x: Tensor<D>, cap: f32) -> Tensor<D> {
+    let scaled = x / cap;
+    let bounded = scaled.clone().mask_fill(scaled.clone().greater_elem(15.0), 15.0);
+    bounded.mask_fill(scaled.lower_elem(-15.0), -15.0).tanh() * cap
 }
 
 pub fn activate(x: Tensor<2>, kind: Activation) -> Tensor<2> {
@@ -43,39 +64,41 @@ pub fn activate(x: Tensor<2>, kind: Activation) -> Tensor<2> {
         Activation::Silu => activation::silu(x),
         Activation::Relu => activation::relu(x),
         Activation::ReluSquared => activation::relu(x).square(),
+        Activation::Sigmoid => activation::sigmoid(x),
     }
 }
 
-impl Engine {
-    pub fn has_faster_bf16(&self) -> bool {
-        self.kernels && super::cpu::pairs::are_faster()
+impl Backend {
+    pub fn is_cpu(&self) -> bool {
+        matches!(self, Self::Cpu)
     }
 
-    /// Does `work` with the weights multiplied in bf16 and summed in f32, if that is faster.
-    pub fn in_bf16<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.bf16.store(self.has_faster_bf16(), std::sync::atomic::Ordering::Relaxed);
-        let done = work();
-        self.bf16.store(false, std::sync::atomic::Ordering::Relaxed);
-        done
+    /// bf16, where that is faster.
+    pub fn faster_precision(&self) -> Option<Precision> {
+        Pairs::where_faster().filter(|_| self.is_cpu()).map(Precision::Bf16)
     }
 
-    pub fn cpu() -> Self {
-        Self { kernels: true, ..Self::plain(Device::flex()) }
+    fn device(&self) -> Device {
+        match self {
+            Self::Cpu => Device::flex(),
+            Self::Plain(device) => device.clone(),
+        }
     }
 
-    pub fn plain(device: Device) -> Self {
-        Self { device, kernels: false, bf16: Arc::default() }
+    /// burn queues a GPU's work by thread, so only the CPU takes the items in parallel.
+    pub fn each<T: Sync, U: Send>(&self, items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Result<Vec<U>> {
+        if self.is_cpu() { items.par_iter().map(&work).collect() } else { items.iter().map(work).collect() }
     }
 
     pub fn matrix(&self, values: Vec<f32>, width: usize) -> Tensor<2> {
         let rows = values.len() / width;
-        Tensor::from_data(TensorData::new(values, [rows, width]), &self.device)
+        Tensor::from_data(TensorData::new(values, [rows, width]), &self.device())
     }
 
     pub fn indices(&self, indices: impl IntoIterator<Item = usize>) -> Tensor<1, Int> {
         let indices: Vec<_> = indices.into_iter().map(|index| index as i32).collect();
         let count = indices.len();
-        Tensor::from_data(TensorData::new(indices, [count]), &self.device)
+        Tensor::from_data(TensorData::new(indices, [count]), &self.device())
     }
 
     /// Normalises each run of `span` columns. Gain and bias are single rows.
@@ -87,7 +110,7 @@ impl Engine {
         gain: Option<Tensor<2>>,
         bias: Option<Tensor<2>>,
     ) -> Tensor<2> {
-        if self.kernels {
+        if self.is_cpu() {
             let (gain, bias) = (gain.map(Rows::of), bias.map(Rows::of));
             return rowwise::norm(
                 &Rows::of(x),
@@ -127,11 +150,25 @@ impl Engine {
             }
         }
         let pairs = cosines.len() / batch.rows();
-        (pairs > 0).then(|| Angles { cosines: self.matrix(cosines, pairs), sines: self.matrix(sines, pairs) })
+        (pairs > 0).then(|| Angles {
+            cosines: self.matrix(cosines, pairs),
+            sines: self.matrix(sines, pairs),
+            adjacent: rope.adjacent,
+        })
     }
 
-    pub fn rotate(&self, x: Tensor<2>, head_width: usize, Angles { cosines, sines }: Angles) -> Tensor<2> {
-        if self.kernels {
+    pub fn rotate(
+        &self,
+        mut x: Tensor<2>,
+        head_width: usize,
+        Angles { cosines, sines, adjacent }: Angles,
+    ) -> Tensor<2> {
+        // Queries and keys are put in the same new order, which leaves their products as they were.
+        if adjacent {
+            let [rows, width] = x.dims();
+            x = x.reshape([rows, width / head_width, head_width / 2, 2]).swap_dims(2, 3).reshape([rows, width]);
+        }
+        if self.is_cpu() {
             return rowwise::rotate(&Rows::of(x), head_width, &Rows::of(cosines), &Rows::of(sines));
         }
         let ([rows, width], [_, pairs]) = (x.dims(), cosines.dims());
@@ -145,13 +182,43 @@ impl Engine {
         Tensor::cat(parts, 2).reshape([rows, width])
     }
 
+    /// The columns `within` each of so many equal groups.
+    pub fn columns(&self, x: Tensor<2>, groups: usize, within: Range<usize>) -> Tensor<2> {
+        let [rows, width] = x.dims();
+        if groups == 1 {
+            return x.narrow(1, within.start, within.len());
+        }
+        if self.is_cpu() {
+            return rowwise::columns(&Rows::of(x), groups, within);
+        }
+        let by_group = x.reshape([rows, groups, width / groups]);
+        by_group.narrow(2, within.start, within.len()).reshape([rows, groups * within.len()])
+    }
+
+    /// Each column of `gates` scales one of `values`, or an equal run of them.
+    pub fn gated(&self, gates: Tensor<2>, mut values: Tensor<2>, gating: Gating) -> Tensor<2> {
+        if self.is_cpu() {
+            return rowwise::gated(&Rows::of(gates), &Rows::of(values), gating);
+        }
+        let openings = match gating {
+            Gating::By(kind) => activate(gates, kind),
+            Gating::Clamped { limit, slope } => {
+                values = values.clamp(-limit, limit) + 1.0;
+                let gates = gates.clamp_max(limit);
+                gates.clone() * activation::sigmoid(gates * slope)
+            }
+        };
+        let ([rows, runs], [_, width]) = (openings.dims(), values.dims());
+        (values.reshape([rows, runs, width / runs]) * openings.unsqueeze_dim(2)).reshape([rows, width])
+    }
+
     pub fn soft_cap(&self, x: Tensor<2>, cap: f32) -> Tensor<2> {
-        if self.kernels { rowwise::soft_cap(&Rows::of(x), cap) } else { (x / cap).tanh() * cap }
+        if self.is_cpu() { rowwise::soft_cap(&Rows::of(x), cap) } else { soft_capped(x, cap) }
     }
 
     /// One column: the log of each row's summed exponentials.
     pub fn log_sum_exp(&self, x: Tensor<2>) -> Tensor<2> {
-        if self.kernels {
+        if self.is_cpu() {
             return rowwise::log_sum_exp(&Rows::of(x));
         }
         let largest = x.clone().max_dim(1);
@@ -161,7 +228,7 @@ impl Engine {
     /// Four columns. A row's largest value, the first column that has it, and with `d` each value less the largest,
     /// the sums of `d·exp(d)` and of `d²·exp(d)`.
     pub fn describe(&self, x: Tensor<2>) -> Tensor<2> {
-        if self.kernels {
+        if self.is_cpu() {
             return rowwise::describe(&Rows::of(x));
         }
         let ([rows, width], largest) = (x.dims(), x.clone().max_dim(1));
@@ -176,6 +243,7 @@ impl Engine {
     /// The listed rows, which are in order, or all of them.
     pub fn rows(&self, x: Tensor<2>, keep: Option<&[usize]>) -> Tensor<2> {
         match keep.filter(|keep| keep.len() < x.dims()[0]) {
+            Some(keep) if self.is_cpu() => rowwise::select(&Rows::of(x), keep),
             Some(keep) => x.select(0, self.indices(keep.iter().copied())),
             None => x,
         }

@@ -1,0 +1,11 @@
+//! One reader for each building block. A family fills in a plan, and the plan claims its tensors.
+
+mod attention;
+mod experts;
+mod latent;
+mod mlp;
+
+pub(super) use attention::{AttentionPlan, GatePlan, KeyPlan, QkNorm, slides, sliding_window};
+pub(super) use experts::{ExpertPlan, Stacking, sigmoid_router, softmax_router};
+pub(super) use latent::latent_attention;
+pub(super) use mlp::{MlpLayout, MlpPlan};
