@@ -30,12 +30,11 @@ def token_losses(model, tokens, context):
 
 
 @torch.no_grad()
-def greedy(model, tokens, count, vocabulary, limit=None):
+def greedy(model, tokens, count, vocabulary):
     """New tokens, without a cache, up to the first that wins too narrowly to be sure of."""
     new = []
     for _ in range(count):
-        fed = (tokens + new)[-limit:] if limit else tokens + new
-        top = model(input_ids=torch.tensor([fed])).logits[0, -1, :vocabulary].topk(2)
+        top = model(input_ids=torch.tensor([tokens + new])).logits[0, -1, :vocabulary].topk(2)
         if top.values[0] - top.values[1] < 1e-3:
             break
         new.append(int(top.indices[0]))

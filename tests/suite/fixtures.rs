@@ -15,7 +15,7 @@ use crate::support::*;
 const TOLERANCE: f64 = 1e-4;
 
 /// The loss of each token of a text, through the library.
-pub fn token_losses(
+fn token_losses(
     checkpoint: &Path,
     section: &Section,
     text: &str,

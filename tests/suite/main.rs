@@ -5,6 +5,7 @@ mod chat;
 mod commands;
 mod data;
 mod decisions;
+mod families;
 mod faults;
 mod fixtures;
 mod folders;

@@ -1,65 +1,10 @@
-//! Families, containers and scorers beyond the fixtures, and the guard against a model that only looks standard.
+//! Containers and scorers beyond the fixtures, and the guard against a model that only looks standard.
 
 use std::fs;
-use std::path::Path;
 
 use serde_json::{Value, json};
-use stepwatch::config::{DeviceChoice, Section};
-use stepwatch::record::AnyPath;
 
-use crate::fixtures::token_losses;
 use crate::support::*;
-
-#[test]
-#[ignore = "needs torch, transformers and peft"]
-fn random_configs_match_pytorch_or_are_refused_by_name() {
-    let scene = Scene::new();
-    let cases = python("families.py", &[scene.path("").as_os_str()]);
-    let mut wrong = Vec::new();
-    for case in &cases {
-        let text = |key: &str| case[key].as_str().unwrap();
-        scene.write("prompt.txt", text("prompt"));
-        let mut command = scene.command(
-            "eval --json --tokenizer @hf-llama --prompts prompt.txt --max-new-tokens 14 --ignore-eos --device cpu",
-        );
-        let finished = Finished::of(
-            command
-                .arg(text("checkpoint"))
-                .args(case["model_config"].as_str().iter().flat_map(|path| ["--model-config", path])),
-        );
-        if let Some(key) = case["refusal"].as_str() {
-            finished.refused(1, &[key, "mish"]);
-            continue;
-        }
-        if finished.code != Some(0) {
-            wrong.push(format!("{}: {}", text("about"), finished.stderr));
-            continue;
-        }
-        let model_config = case["model_config"].as_str().map(|path| AnyPath(path.into()));
-        let section = Section { tokenizer: Some(AnyPath(fixture("hf-llama"))), model_config, ..Section::default() };
-        let (_, nats) = token_losses(
-            Path::new(text("checkpoint")),
-            &section,
-            text("text"),
-            case["context"].as_u64().unwrap() as usize,
-            DeviceChoice::Cpu,
-        );
-        let wanted = case["nats"].as_array().unwrap();
-        assert_eq!(nats.len(), wanted.len());
-        let off = nats.iter().zip(wanted).map(|(found, wanted)| (f64::from(*found) - wanted.as_f64().unwrap()).abs());
-        let worst = off.max_by(f64::total_cmp).unwrap();
-        let same_tokens = finished.json()["samples"][0]["token_ids"]
-            .as_array()
-            .unwrap()
-            .starts_with(case["greedy"].as_array().unwrap());
-        if worst.is_nan() || worst > 1e-4 || !same_tokens {
-            wrong.push(format!("{}: off by {worst:e}, same tokens: {same_tokens}\n", text("about")));
-        }
-    }
-    assert!(wrong.is_empty(), "{}", wrong.concat());
-    let refused = cases.iter().filter(|case| case["refusal"].is_string()).count();
-    assert!(refused > 0 && cases.len() - refused >= 200);
-}
 
 fn expected_loss(name: &str) -> f64 {
     read_json(fixture(name).join("expected.json"))["totals"]["loss"].as_f64().unwrap()
