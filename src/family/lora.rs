@@ -13,7 +13,7 @@ use crate::fault::{fault, refuse};
 use crate::weights::{Stored, Tensors};
 
 /// Modules that wrap a decoder's own. The adapter and the base file may spell them differently.
-const WRAPPERS: [&str; 5] = ["base_model", "model", "transformer", "gpt_neox", "language_model"];
+const WRAPPERS: [&str; 6] = ["base_model", "model", "backbone", "transformer", "gpt_neox", "language_model"];
 
 /// Settings that change the maths in ways that are not implemented.
 const VARIANTS: [&str; 11] = [

@@ -5,20 +5,25 @@ mod builder;
 mod claims;
 mod config;
 mod deepseek;
+mod falcon_h1;
 mod gemma;
 mod gemma4;
 mod gpt2;
 mod gpt_neox;
 mod gpt_oss;
+mod granite;
+mod lfm;
 mod llama;
 mod lora;
 mod mistral;
 mod muse;
 mod names;
 mod nanochat;
+mod nemotron_h;
 mod olmo;
 mod phi3;
 mod qwen;
+mod qwen3_5;
 mod rope;
 mod smollm3;
 pub mod spec;
@@ -82,6 +87,7 @@ type Build = fn(&Config, Source) -> Result<Spec>;
 /// By the `model_type` of `config.json`, or of the decoder in a [`wrapper`].
 const FAMILIES: &[(&str, Build)] = &[
     ("deepseek_v3", deepseek::deepseek_v3),
+    ("falcon_h1", falcon_h1::build),
     ("gemma2", gemma::gemma2),
     ("gemma3_text", gemma::gemma3),
     ("gemma4_text", gemma4::build),
@@ -91,25 +97,33 @@ const FAMILIES: &[(&str, Build)] = &[
     ("gpt2", gpt2::build),
     ("gpt_neox", gpt_neox::build),
     ("gpt_oss", gpt_oss::build),
+    ("granitemoehybrid", granite::hybrid),
+    ("lfm2", lfm::lfm2),
+    ("lfm2_moe", lfm::lfm2_moe),
+    ("lfm3", lfm::lfm3),
     ("llama", llama::build),
     ("ministral3", mistral::ministral3),
     ("mistral", mistral::mistral),
     ("mixtral", mistral::mixtral),
     ("muse_glimmer_text", muse::build),
+    ("nemotron_h", nemotron_h::build),
     ("olmo2", olmo::olmo2),
     ("olmo3", olmo::olmo3),
     ("phi3", phi3::build),
     ("qwen2", qwen::qwen2),
     ("qwen2_5_vl_text", qwen::qwen2_5_vl),
     ("qwen3", qwen::qwen3),
+    ("qwen3_5_moe_text", qwen3_5::moe),
+    ("qwen3_5_text", qwen3_5::dense),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_next", qwen3_5::next),
     ("qwen3_vl_moe_text", qwen::qwen3_vl_moe),
     ("qwen3_vl_text", qwen::qwen3_vl),
     ("smollm3", smollm3::build),
 ];
 
 /// These were published with a copy of the code that transformers now has.
-const PUBLISHED_WITH_CODE: &[&str] = &["deepseek_v3", "phi3"];
+const PUBLISHED_WITH_CODE: &[&str] = &["deepseek_v3", "nemotron_h", "phi3"];
 
 pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
     if !config.is_object() {

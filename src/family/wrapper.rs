@@ -6,13 +6,17 @@ use serde_json::json;
 use super::Config;
 
 /// A wrapper's `model_type`, that of its decoder, and whether its head is tied by default.
-const WRAPPERS: [(&str, &str, bool); 8] = [
+const WRAPPERS: [(&str, &str, bool); 12] = [
     ("gemma3", "gemma3_text", true),
     ("gemma4", "gemma4_text", true),
     ("gemma4_unified", "gemma4_unified_text", true),
+    ("lfm2_vl", "lfm2", true),
+    ("lfm3_vl", "lfm3", true),
     ("mistral3", "mistral", true),
     ("muse_glimmer", "muse_glimmer_text", false),
     ("qwen2_5_vl", "qwen2_5_vl_text", false),
+    ("qwen3_5", "qwen3_5_text", false),
+    ("qwen3_5_moe", "qwen3_5_moe_text", false),
     ("qwen3_vl", "qwen3_vl_text", false),
     ("qwen3_vl_moe", "qwen3_vl_moe_text", false),
 ];
@@ -27,8 +31,8 @@ pub(super) fn decoder_config(config: &Config) -> Result<Config> {
     let is_flat = model_type == "qwen2_5_vl" && config.0["text_config"].is_null();
     let given = if is_flat { config.clone() } else { Config(config.get("text_config")?) };
     let mut text = given.with_defaults(json!({"transformers_version": config.0["transformers_version"]}));
-    // Only this wrapper lets its decoder be of any family.
-    if model_type != "mistral3" || text.0["model_type"].is_null() {
+    // Only these wrappers let their decoder be of any family.
+    if !["lfm2_vl", "lfm3_vl", "mistral3"].contains(&model_type.as_str()) || text.0["model_type"].is_null() {
         text.0["model_type"] = decoder.into();
     }
     // Older configs say so in the decoder's part alone.

@@ -101,7 +101,7 @@ impl Backend {
         Tensor::from_data(TensorData::new(indices, [count]), &self.device())
     }
 
-    /// Normalises each run of `span` columns. Gain and bias are single rows.
+    /// Normalises each run of `span` columns. Gain and bias are single rows, and the gain may be for all runs together.
     pub fn norm(
         &self,
         x: Tensor<2>,
@@ -127,7 +127,8 @@ impl Backend {
         }
         x = x.clone() / (x.square().mean_dim(1) + norm.epsilon).sqrt();
         if let Some(gain) = gain {
-            x = x * (gain + norm.gain_offset);
+            let ([_, columns], runs) = (gain.dims(), x.dims());
+            x = (x.reshape([rows * width / columns, columns]) * (gain + norm.gain_offset)).reshape(runs);
         }
         if let Some(bias) = bias {
             x = x + bias;

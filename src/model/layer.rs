@@ -89,7 +89,7 @@ impl LoadedLayer<'_> {
         let spec = self.spec();
         let block = Block { model: self.model, weights: self.weights, batch: &flow.pass.batch, angles: &flow.angles };
         let (earlier, later) = flow.states.split_at_mut(self.index);
-        let mut states = States { own: &mut later[0], earlier };
+        let mut states = States { own: &mut later[0], earlier, are_kept: flow.keeps_states };
         let input = self.weights.norm(spec.mixer_norms.before, flow.x.clone());
         let mut outputs = Vec::new();
         for one in &spec.mixers {

@@ -16,6 +16,7 @@ mod memory;
 mod mixer;
 mod occupancy;
 mod params;
+mod recurrence;
 mod routing;
 mod table;
 #[cfg(test)]

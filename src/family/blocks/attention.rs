@@ -44,7 +44,6 @@ pub enum QkNorm {
 #[derive(Clone, Copy, PartialEq)]
 pub enum GatePlan {
     /// Each head's rows of `q_proj` hold its query and then its gate.
-    #[expect(dead_code)]
     InQueries,
     /// A module of this name, with this many outputs for each head.
     Own(&'static str, usize),

@@ -25,7 +25,6 @@ pub enum MlpLayout {
     /// `gate_up_proj`, with the gate in the even outputs, and [`Gating::Clamped`] for the activation.
     Clamped { limit: f32, slope: f32 },
     /// `up_proj` alone.
-    #[expect(dead_code)]
     Ungated,
 }
 

@@ -3,11 +3,13 @@
 mod attention;
 mod feed_forward;
 mod part;
+mod recurrent;
 mod reentry;
 
 pub use attention::*;
 pub use feed_forward::*;
 pub use part::*;
+pub use recurrent::*;
 pub use reentry::*;
 
 use super::rope::Rope;
@@ -120,6 +122,9 @@ impl Layer {
 pub enum Mixer {
     Attention(Box<Attention>),
     Latent(Box<LatentAttention>),
+    DeltaRule(Box<DeltaRule>),
+    Mamba(Box<Mamba>),
+    Convolution(Box<ShortConvolution>),
 }
 
 impl Mixer {
@@ -127,6 +132,7 @@ impl Mixer {
         match self {
             Self::Attention(attention) => attention.rope.as_ref(),
             Self::Latent(attention) => Some(&attention.rope),
+            Self::DeltaRule(_) | Self::Mamba(_) | Self::Convolution(_) => None,
         }
     }
 }

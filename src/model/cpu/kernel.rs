@@ -124,7 +124,7 @@ fn multiply_add<S: Simd, const PAIRS: bool>(simd: S, a: S::f32s, b: S::f32s, sum
 
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-fn prefetch(address: *const u8) {
+pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch reads nothing and cannot fault.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -2,11 +2,13 @@
 //! widest vectors that the CPU has, and is tested against the plain operation.
 
 pub mod attention;
+pub mod convolve;
 mod kernel;
 mod math;
 pub mod matmul;
 pub mod pairs;
 pub mod rowwise;
+pub mod scan;
 
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;

@@ -17,6 +17,7 @@ pub fn norm(x: &Rows, span: usize, norm: &Norm, gain: Option<&[f32]>, bias: Opti
         x.width,
         #[inline(always)]
         |index, out| {
+            let mut gains = gain.unwrap_or_default().chunks_exact(span).cycle();
             for (out, row) in out.chunks_exact_mut(span).zip(x.row(index).chunks_exact(span)) {
                 let mean = if norm.centred {
                     math::sum(
@@ -36,7 +37,7 @@ pub fn norm(x: &Rows, span: usize, norm: &Norm, gain: Option<&[f32]>, bias: Opti
                 for (out, value) in out.iter_mut().zip(row) {
                     *out = (value - mean) * scale;
                 }
-                for (out, gain) in out.iter_mut().zip(gain.unwrap_or_default()) {
+                for (out, gain) in out.iter_mut().zip(gains.next().unwrap_or_default()) {
                     *out *= gain + norm.gain_offset;
                 }
                 for (out, bias) in out.iter_mut().zip(bias.unwrap_or_default()) {

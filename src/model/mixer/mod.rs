@@ -1,7 +1,10 @@
 //! What lets a token see those before it. Each kind has a file with its forward pass, its state and its cost.
 
 mod attention;
+mod convolution;
+mod delta_rule;
 mod latent;
+mod mamba;
 
 use anyhow::Result;
 use burn::tensor::Tensor;
@@ -11,6 +14,7 @@ use super::attend::KeyValues;
 use super::backend::Angles;
 use super::batch::Batch;
 use super::params::Weights;
+use super::recurrence::{convolve, scan};
 use crate::family::Rope;
 use crate::family::spec::Mixer;
 
@@ -25,6 +29,9 @@ pub fn of(mixer: &Mixer) -> &dyn Mix {
     match mixer {
         Mixer::Attention(attention) => &**attention,
         Mixer::Latent(attention) => &**attention,
+        Mixer::DeltaRule(rule) => &**rule,
+        Mixer::Mamba(mamba) => &**mamba,
+        Mixer::Convolution(convolution) => &**convolution,
     }
 }
 
@@ -50,11 +57,15 @@ impl Block<'_> {
 #[derive(Default)]
 pub struct State {
     key_values: KeyValues,
+    recent: convolve::Recent,
+    scanned: scan::States,
 }
 
 pub struct States<'a> {
     pub own: &'a mut State,
     pub earlier: &'a [State],
+    /// Whether a later pass will go on from them.
+    pub are_kept: bool,
 }
 
 /// What a mixer takes beyond its weights.
