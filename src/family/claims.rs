@@ -1,11 +1,13 @@
 //! Handing a checkpoint's tensors to a family, so that one missing, misshapen or left unused is refused by name.
 
+mod vocabulary;
+
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::lora::{Lora, TokenRows};
-use super::spec::{Adapter, Dense, DenseId, Input, Layer, Norm, Output, Part, Spec, TableId, VectorId};
+use super::lora::Lora;
+use super::spec::{Dense, DenseId, Input, Layer, Lookup, Norm, Output, Part, Spec, TableId, VectorId};
 use super::{Source, names};
 use crate::fault::{fault, refuse};
 use crate::weights::{Dtype, Stored, Tensors};
@@ -22,13 +24,11 @@ const BUFFER_ENDS: [&str; 6] =
 pub struct Claims {
     tensors: Tensors,
     used: BTreeSet<String>,
-    lora: Option<Lora>,
+    pub lora: Option<Lora>,
     imagined: Option<Dtype>,
-    /// The name of the token embedding.
+    /// The module of the token embedding.
     embedding: String,
-    /// Those of its rows that an adapter has replaced.
-    token_rows: Option<TokenRows>,
-    tables: Vec<Stored>,
+    tables: Vec<Lookup>,
     /// What has been claimed since the last [`Self::take_part`].
     pub part: Part,
     /// Whether weights are `[inputs, outputs]`, as in GPT-2's `Conv1D`.
@@ -39,7 +39,7 @@ impl Claims {
     /// Names are made relative to the module that holds `embedding`, whatever wraps it.
     pub fn new(Source { mut tensors, lora, imagined }: Source, embedding: &str) -> Result<Self> {
         tensors.retain(|name, _| !names::is_unused_on_text(name) && !BUFFER_ENDS.iter().any(|end| name.ends_with(end)));
-        let embedding = format!("{embedding}.weight");
+        let (module, embedding) = (embedding.to_owned(), format!("{embedding}.weight"));
         let prefixes = tensors.keys().filter_map(|name| name.strip_suffix(&embedding));
         let prefixes: Vec<_> =
             prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')).map(str::to_owned).collect();
@@ -59,21 +59,29 @@ impl Claims {
             }
         }
         let (used, tables, part) = Default::default();
-        Ok(Self {
-            tensors: relative,
-            used,
-            lora,
-            imagined,
-            embedding,
-            token_rows: None,
-            tables,
-            part,
-            transposed: false,
-        })
+        Ok(Self { tensors: relative, used, lora, imagined, embedding: module, tables, part, transposed: false })
     }
 
     pub fn shape_of(&self, name: &str) -> Option<&[usize]> {
-        self.tensors.get(name).map(|stored| &stored.shape[..])
+        let replaced = self.lora.as_ref().and_then(|lora| lora.shape_of(name));
+        replaced.or_else(|| self.tensors.get(name).map(|stored| &stored.shape[..]))
+    }
+
+    /// Takes a tensor away, so that its parts can be put back with [`Self::insert`].
+    pub fn remove(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
+        let stored = self.take(name, shape)?;
+        self.tensors.remove(name);
+        Ok(stored)
+    }
+
+    pub fn insert(&mut self, name: String, stored: Stored) {
+        self.tensors.insert(name, stored);
+    }
+
+    /// Drops the base's tensors of a module that an adapter replaces under other names.
+    pub fn pass_over(&mut self, module: &str) {
+        let start = format!("{module}.");
+        self.tensors.retain(|name, _| !name.starts_with(&start));
     }
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Stored> {
@@ -86,27 +94,23 @@ impl Claims {
         checked(name, stored.ok_or_else(|| fault!(Unsupported, "tensor {name} is missing"))?, shape)
     }
 
-    /// The token embedding, which must be the first table. Returns its rows: an adapter may have added tokens.
-    pub fn embedding(&mut self, rows: usize, hidden: usize) -> Result<usize> {
-        let name = self.embedding.clone();
-        let rows = self.lora.as_ref().and_then(|lora| lora.rows_of(&name)).unwrap_or(rows);
-        let mut stored = self.take(&name, &[rows, hidden])?;
-        self.token_rows = self.token_rows_of(name.trim_end_matches(".weight"), [rows, hidden])?;
-        if let Some(replaced) = self.token_rows.clone() {
-            stored = replaced.over(stored);
-        }
-        self.tables.push(stored);
-        Ok(rows)
-    }
-
-    fn token_rows_of(&mut self, module: &str, shape: [usize; 2]) -> Result<Option<TokenRows>> {
-        self.lora.as_mut().map_or(Ok(None), |lora| lora.token_rows(module, shape))
-    }
-
+    /// An adapter may have added rows.
     pub fn table(&mut self, module: &str, rows: usize, width: usize) -> Result<TableId> {
-        let stored = self.take(&format!("{module}.weight"), &[rows, width])?;
-        self.tables.push(stored);
+        let name = format!("{module}.weight");
+        let count = self.replaced_rows(&name).unwrap_or(rows);
+        let mut table = Lookup { rows: self.take(&name, &[count, width])?, adapter: None };
+        if let Some(lora) = &mut self.lora {
+            if let Some(replaced) = lora.token_rows(module, [count, width])? {
+                table.rows = replaced.over(table.rows);
+            }
+            table.adapter = lora.table(module, count, width)?;
+        }
+        self.tables.push(table);
         Ok(TableId(self.tables.len() - 1))
+    }
+
+    fn replaced_rows(&self, name: &str) -> Option<usize> {
+        self.lora.as_ref()?.shape_of(name)?.first().copied()
     }
 
     pub fn read_dense(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Dense> {
@@ -115,13 +119,12 @@ impl Claims {
         Ok(Dense {
             transposed: self.transposed,
             bias: bias.then(|| self.take(&format!("{module}.bias"), &[outputs])).transpose()?,
-            adapter: self.adapter(module, inputs, outputs)?,
+            adapter: match &mut self.lora {
+                Some(lora) => lora.linear(module, inputs, outputs, self.transposed)?,
+                None => None,
+            },
             ..Dense::new(weight)
         })
-    }
-
-    fn adapter(&mut self, module: &str, inputs: usize, outputs: usize) -> Result<Option<Adapter>> {
-        self.lora.as_mut().map_or(Ok(None), |lora| lora.adapter(module, inputs, outputs))
     }
 
     pub fn dense(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Result<DenseId> {
@@ -150,24 +153,13 @@ impl Claims {
 
     /// Claims the output head, and refuses if any tensor is left.
     pub fn finish(mut self, body: Body) -> Result<Spec> {
-        let (rows, hidden) = (self.tables[0].shape[0], self.tables[0].shape[1]);
-        let (name, embedding) = (format!("{HEAD}.weight"), self.tensors[&self.embedding].clone());
-        // A head that was saved with other values was trained apart, whatever the config says.
-        let shared = body.tied && self.tensors.get(&name).map_or(Ok(true), |head| head.same_values(&embedding))?;
-        if shared {
-            self.tensors.insert(name, embedding);
-        }
-        self.transposed = false;
-        let mut head = self.read_dense(HEAD, hidden, rows, false)?;
-        head.output_scale = body.logit_scale;
-        if let Some(replaced) = self.token_rows_of(HEAD, [rows, hidden])?.or(self.token_rows.take().filter(|_| shared))
-        {
-            head.weight = replaced.over(head.weight);
-        }
-
-        let unused = self.tensors.keys().find(|name| !self.used.contains(*name));
-        if let Some(name) = unused.map(String::as_str).or_else(|| self.lora.as_ref()?.unused()) {
+        let head = Dense { output_scale: body.logit_scale, ..self.head(&body)? };
+        let (rows, hidden) = (head.weight.shape[0], head.weight.shape[1]);
+        if let Some(name) = self.tensors.keys().find(|name| !self.used.contains(*name)) {
             refuse!(Unsupported, "tensor {name} has no place in a {} model", body.family);
+        }
+        if let Some(lora) = &self.lora {
+            lora.refuse_unused(&body.family)?;
         }
         let vocabulary = body.vocabulary.unwrap_or(rows);
         let block = |start: usize| Part {
@@ -179,7 +171,7 @@ impl Claims {
             hidden,
             vocabulary,
             max_positions: body.max_positions,
-            tied: shared && head.weight == self.tables[0] && vocabulary == rows,
+            tied: body.tied && head.weight == self.tables[0].rows && vocabulary == rows,
             output: Output {
                 part: self.take_part(),
                 backout: body.backout,

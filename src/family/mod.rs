@@ -78,6 +78,9 @@ impl Source {
     /// Without the tensors that transformers drops as it loads them.
     fn without(mut self, is_dropped: impl Fn(&str) -> bool) -> Self {
         self.tensors.retain(|name, _| !is_dropped(name));
+        if let Some(lora) = &mut self.lora {
+            lora.discard(is_dropped);
+        }
         self
     }
 }
@@ -140,6 +143,9 @@ pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
             "config key quantization_config says that the weights are quantised",
             advice = "give the unquantised model, with --base for an adapter"
         );
+    }
+    if let Some(lora) = &source.lora {
+        lora.refuse_unimplemented(!config.0["quantization_config"].is_null())?;
     }
     let built = match format {
         Format::NanoGpt => gpt2::nanogpt(&config, source),

@@ -50,7 +50,7 @@ fn look_up_second(model: &Model, second: SecondEmbedding, batch: &Batch) -> Resu
     if !second.by_bigram {
         return model.lookup(second.table, &batch.tokens);
     }
-    let last = model.spec.tables[second.table.0].shape[0] as u64 - 1;
+    let last = model.spec.tables[second.table.0].rows.shape[0] as u64 - 1;
     let hash = |(&token, previous): (&u32, &Option<u32>)| match *previous {
         Some(previous) => {
             (((CURRENT_FACTOR * u64::from(token)) ^ (PREVIOUS_FACTOR * u64::from(previous))) % last) as u32

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use burn::tensor::Tensor;
 
+use super::adapter::{self, Update};
 use super::backend::{Backend, Precision, activate};
 use super::cpu::matmul::Packed;
 use super::matrix::Matrix;
@@ -13,36 +14,31 @@ use crate::family::spec::{Activation, Dense};
 pub struct Linear {
     weight: Matrix,
     bias: Option<Tensor<2>>,
-    adapter: Option<Adapter>,
+    update: Option<Update>,
+    /// DoRA's, one for each output. They do not scale the bias.
+    gains: Option<Tensor<2>>,
     input_scale: f32,
     output_scale: f32,
 }
 
-/// Applied beside the weight, not merged into it, which would round it or double its size.
-struct Adapter {
-    down: Matrix,
-    up: Matrix,
-    scale: f32,
-}
-
 impl Linear {
     pub fn load(backend: &Backend, dense: &Dense) -> Result<Self> {
-        let adapter = match &dense.adapter {
-            Some(adapter) => Some(Adapter {
-                down: Matrix::load(backend, &adapter.down, false)?,
-                up: Matrix::load(backend, &adapter.up, false)?,
-                scale: adapter.scale,
-            }),
-            None => None,
-        };
+        let weight = Matrix::load(backend, &dense.weight, dense.transposed)?;
+        let (mut update, mut gains) = (None, None);
+        if let Some(adapter) = &dense.adapter {
+            update = Some(Update::load(backend, adapter)?);
+            let multiply = |rows| Ok(weight.multiply(rows, None, None, Precision::F32));
+            gains = adapter::gains(backend, adapter, &dense.weight, dense.transposed, multiply)?;
+        }
         let bias = match &dense.bias {
             Some(bias) => Some(backend.matrix(bias.read_f32()?, bias.elements())),
             None => None,
         };
         Ok(Self {
-            weight: Matrix::load(backend, &dense.weight, dense.transposed)?,
+            weight,
             bias,
-            adapter,
+            update,
+            gains: gains.map(|gains| backend.matrix(gains, dense.outputs())),
             input_scale: dense.input_scale,
             output_scale: dense.output_scale,
         })
@@ -52,12 +48,19 @@ impl Linear {
         if self.input_scale != 1.0 {
             x = x * self.input_scale;
         }
-        if self.adapter.is_none() && self.output_scale == 1.0 {
+        if self.update.is_none() && self.output_scale == 1.0 {
             return self.weight.multiply(x, self.bias.clone(), activation, precision);
         }
-        let mut sum = self.weight.multiply(x.clone(), self.bias.clone(), None, precision);
-        if let Some(Adapter { down, up, scale }) = &self.adapter {
-            sum = sum + up.multiply(down.multiply(x, None, None, precision) * *scale, None, None, precision);
+        let early_bias = self.bias.clone().filter(|_| self.gains.is_none());
+        let mut sum = self.weight.multiply(x.clone(), early_bias, None, precision);
+        if let Some(update) = &self.update {
+            sum = sum + update.apply(x, precision);
+        }
+        if let Some(gains) = &self.gains {
+            sum = sum * gains.clone();
+            if let Some(bias) = &self.bias {
+                sum = sum + bias.clone();
+            }
         }
         if self.output_scale != 1.0 {
             sum = sum * self.output_scale;

@@ -9,7 +9,7 @@ use super::backend::{Backend, Precision, activate};
 use super::cpu::Rows;
 use super::cpu::matmul::Packed;
 use crate::family::spec::Activation;
-use crate::weights::Stored;
+use crate::weights::{Dtype, Stored};
 
 pub enum Matrix {
     Packed(Arc<Packed>),
@@ -30,6 +30,19 @@ impl Matrix {
     /// What it takes once loaded. The CPU keeps weights in their stored type, and a GPU holds them as f32.
     pub fn bytes(weight: &Stored, on_cpu: bool) -> usize {
         if on_cpu { weight.bytes() } else { 4 * weight.elements() }
+    }
+
+    /// From `[outputs, inputs]` floats that are in memory.
+    pub fn of(backend: &Backend, dtype: &Dtype, values: &[u8], inputs: usize) -> Self {
+        if backend.is_cpu() {
+            return Self::Packed(Arc::new(Packed::of(dtype, values, inputs)));
+        }
+        Self::Plain(Box::new(backend.matrix(dtype.widen(values), inputs).transpose()))
+    }
+
+    /// What such a one takes. With few outputs, the CPU's is mostly padding.
+    pub fn bytes_of(dtype: &Dtype, [outputs, inputs]: [usize; 2], on_cpu: bool) -> usize {
+        if on_cpu { Packed::length(dtype, inputs, outputs) } else { 4 * outputs * inputs }
     }
 
     pub fn multiply(

@@ -5,12 +5,12 @@ use std::ops::Range;
 use anyhow::Result;
 use bytesize::ByteSize;
 
+use super::adapter::{self, Update};
 use super::matrix::Matrix;
 use super::{mixer, runs_within};
 use crate::family::HEAD_BLOCK_ROWS;
 use crate::family::spec::{Dense, Layer, Part, Spec};
 use crate::fault::refuse;
-use crate::weights::Stored;
 
 /// Tokens in one pass: enough to keep the device busy, and no more.
 const CPU_PASS_TOKENS: usize = 1024;
@@ -88,15 +88,19 @@ impl Plan {
 
     /// A GPU holds no tables.
     pub fn new(spec: &Spec, on_cpu: bool, demand: Demand) -> Result<Self> {
-        let size = |part: &Part| part.tensors().map(|stored| Matrix::bytes(stored, on_cpu)).sum();
+        let size = |part: &Part| {
+            let adapters = part.adapters().map(|adapter| Update::bytes(adapter, on_cpu));
+            part.tensors().map(|stored| Matrix::bytes(stored, on_cpu)).chain(adapters).sum()
+        };
         let parts: Vec<usize> = spec.parts().map(size).collect();
-        let tables: usize = spec.tables.iter().skip(usize::from(spec.tied && on_cpu)).map(Stored::bytes).sum();
+        let tables: usize =
+            spec.tables.iter().skip(usize::from(spec.tied && on_cpu)).map(|table| table.rows.bytes()).sum();
         let budget = usize::try_from(demand.budget).unwrap_or(usize::MAX);
 
         let pass_tokens = if on_cpu { CPU_PASS_TOKENS } else { GPU_PASS_TOKENS }.max(demand.longest_sequence);
         let waiting_token = waiting_token_bytes(spec);
         let pass_token = waiting_token + working_token_bytes(spec);
-        let working = OVERHEAD_BYTES + pass_tokens * pass_token;
+        let working = OVERHEAD_BYTES + adapter::lasting_bytes(spec) + pass_tokens * pass_token;
         let state = StateSize::of(spec);
         let all_states = state.bytes(demand.generated_sequences, demand.generated_tokens);
         let one_state =
@@ -157,7 +161,7 @@ fn waiting_token_bytes(spec: &Spec) -> usize {
         values += spec.hidden;
     }
     if spec.layers.iter().any(|layer| layer.reentry.is_used()) {
-        values += spec.hidden + spec.input.second.map_or(0, |second| spec.tables[second.table.0].shape[1]);
+        values += spec.hidden + spec.input.second.map_or(0, |second| spec.tables[second.table.0].rows.shape[1]);
     }
     // Experts take the whole round at once: its rows in one piece, normed, with their logits, and the sum of the outputs.
     if let Some(experts) = spec.layers.iter().map(|layer| layer.experts().len()).max().filter(|&count| count > 0) {

@@ -1,5 +1,6 @@
 //! The decoder: one forward pass on burn, driven by a [`Spec`].
 
+mod adapter;
 mod attend;
 mod backend;
 mod batch;
@@ -66,14 +67,15 @@ impl Model {
     /// Reads all that the plan keeps in memory. If that is everything, the files are not touched again.
     pub fn load(spec: Spec, backend: Backend, plan: Plan) -> Result<Self> {
         let parts: Vec<_> = spec.parts().take(plan.held_parts).collect();
-        let held = backend.each(&parts, |part| Params::load(&backend, part).map(Arc::new))?;
+        let mut held = Vec::new();
+        // The experts go layer by layer, since an adapter has all of a layer's in one tensor.
+        for layer in 0..=spec.layers.len() {
+            let run = &parts[held.len()..spec.first_expert_part(layer).min(parts.len())];
+            held.extend(backend.each(run, |part| Params::load(&backend, part).map(Arc::new))?);
+        }
         let head = held.iter().skip(spec.layers.len() + 2).take(spec.output.head.len()).map(|block| block.packed());
         let mut shared = head.collect::<Option<Vec<_>>>().filter(|_| spec.tied);
-        let tables = spec.tables.iter().map(|stored| match shared.take() {
-            _ if plan.streamed => Ok(Table::OnDisk),
-            Some(blocks) => Ok(Table::Shared(blocks)),
-            None => stored.read().map(Table::Held),
-        });
+        let tables = spec.tables.iter().map(|table| Table::load(table, plan.streamed, shared.take()));
         Ok(Self { tables: tables.collect::<Result<_>>()?, spec, plan, backend, held })
     }
 
@@ -86,7 +88,7 @@ impl Model {
     }
 
     fn lookup(&self, table: TableId, ids: &[u32]) -> Result<Tensor<2>> {
-        let stored = &self.spec.tables[table.0];
+        let stored = &self.spec.tables[table.0].rows;
         Ok(self.backend.matrix(self.tables[table.0].rows(stored, ids)?, stored.shape[1]))
     }
 

@@ -158,6 +158,12 @@ fixtures! {
     nemotron_h: "hf-nemotron-h",
     granite4: "hf-granite4",
     lora: "hf-lora",
+    lora_on_a_wrapped_hybrid: "hf-lora-qwen3-5",
+    dora: "hf-lora-dora",
+    lora_on_embeddings: "hf-lora-embeddings",
+    lora_on_experts: "hf-lora-experts",
+    lora_on_all_of_a_moe: "hf-lora-all-linear-moe",
+    lora_with_trainable_tokens: "hf-lora-tokens",
     lightning: "lightning",
     distributed_checkpoint: "torch-dcp",
 }

@@ -1,6 +1,7 @@
 //! Tests of the real binary and of the forward pass. Those marked `ignore` need outside parts, which `.ci/run` installs.
 
 mod acting;
+mod adapters;
 mod chat;
 mod commands;
 mod data;

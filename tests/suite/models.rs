@@ -44,8 +44,8 @@ fn an_adapters_base_is_found_and_scored_as_step_zero() {
 fn what_cannot_be_scored_is_refused_with_the_step_that_fixes_it() {
     let eval = "eval out/checkpoint-50 --base @hf-qwen3";
     let scene = adapter_run();
-    edit_json(scene.path("out/checkpoint-50/adapter_config.json"), |config| config["use_dora"] = json!(true));
-    scene.run(eval).refused(1, &["use_dora", "merge_and_unload"]);
+    edit_json(scene.path("out/checkpoint-50/adapter_config.json"), |config| config["peft_type"] = json!("VERA"));
+    scene.run(eval).refused(1, &["VERA", "merge_and_unload"]);
     let scene = adapter_run();
     edit_tensors(scene.path("out/checkpoint-50/adapter_model.safetensors"), Vec::clear);
     scene.run(eval).refused(1, &["adapter is empty", "gather"]);

@@ -31,6 +31,7 @@ impl ExpertPlan {
 
     /// `at` is the module that holds them.
     pub fn read(&self, model: &mut Builder, at: &str, router: Router) -> Result<Experts> {
+        self.arrange_for_adapter(model, at)?;
         let stacked = self.stacking == Stacking::InputsFirst
             || model.claims.shape_of(&model.at(&format!("{at}.down_proj"))).is_some();
         let mut mlp = self.mlp;
@@ -51,6 +52,7 @@ impl ExpertPlan {
                 denses.push(mlp.read_denses(model, &format!("{at}.{index}"))?);
             }
         }
+        self.adapt(model, at, &mut denses)?;
         let expert = |denses| {
             let mut part = Part::default();
             Expert { mlp: mlp.assemble(denses, &mut part), part }

@@ -1,5 +1,6 @@
 //! One reader for each building block. A family fills in a plan, and the plan claims its tensors.
 
+mod adapted_experts;
 mod attention;
 mod experts;
 mod latent;

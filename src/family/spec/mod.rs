@@ -1,11 +1,13 @@
 //! One description of a decoder, whatever family it came from.
 
+mod adapter;
 mod attention;
 mod feed_forward;
 mod part;
 mod recurrent;
 mod reentry;
 
+pub use adapter::*;
 pub use attention::*;
 pub use feed_forward::*;
 pub use part::*;
@@ -24,7 +26,7 @@ pub struct Spec {
     /// The longest sequence that the model is made for.
     pub max_positions: usize,
     /// Lookup tables, indexed by [`TableId`]. The first is the token embedding.
-    pub tables: Vec<Stored>,
+    pub tables: Vec<Lookup>,
     pub input: Input,
     pub layers: Vec<Layer>,
     pub output: Output,
@@ -48,8 +50,10 @@ impl Spec {
     }
 
     pub fn parameters(&self) -> usize {
-        let tables = self.tables.iter().skip(self.tied.into());
-        self.parts().flat_map(Part::tensors).chain(tables).map(Stored::elements).sum()
+        let tables = self.tables.iter().skip(self.tied.into()).map(|table| &table.rows);
+        let on_tables = self.tables.iter().filter_map(|table| table.adapter.as_ref());
+        let adapters = self.parts().flat_map(Part::adapters).chain(on_tables).map(Adapter::elements);
+        self.parts().flat_map(Part::tensors).chain(tables).map(Stored::elements).chain(adapters).sum()
     }
 
     pub fn mixers(&self) -> impl Iterator<Item = &Mixer> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Adapter;
 use crate::weights::Stored;
 
 #[derive(Clone, Copy, Debug)]
@@ -30,13 +31,21 @@ impl Part {
         VectorId(self.vectors.len() - 1)
     }
 
+    /// All but the adapters'.
     pub fn tensors(&self) -> impl Iterator<Item = &Stored> {
-        let denses = self.denses.iter().flat_map(|dense| {
-            let adapter = dense.adapter.iter().flat_map(|adapter| [&adapter.down, &adapter.up]);
-            [&dense.weight].into_iter().chain(&dense.bias).chain(adapter)
-        });
-        denses.chain(&self.vectors)
+        self.denses.iter().flat_map(|dense| [&dense.weight].into_iter().chain(&dense.bias)).chain(&self.vectors)
     }
+
+    pub fn adapters(&self) -> impl Iterator<Item = &Adapter> {
+        self.denses.iter().filter_map(|dense| dense.adapter.as_ref())
+    }
+}
+
+/// A lookup table.
+pub struct Lookup {
+    pub rows: Stored,
+    /// As to a linear map with an input for each row.
+    pub adapter: Option<Adapter>,
 }
 
 /// A linear map.
@@ -66,16 +75,8 @@ impl Dense {
         Self {
             weight: self.weight.narrow(rows.clone()),
             bias: self.bias.as_ref().map(|bias| bias.narrow(rows.clone())),
-            adapter: self.adapter.as_ref().map(|adapter| Adapter { up: adapter.up.narrow(rows), ..adapter.clone() }),
+            adapter: self.adapter.as_ref().map(|adapter| adapter.rows(rows)),
             ..*self
         }
     }
-}
-
-/// LoRA: `scale · up(down(x))` is added to the output.
-#[derive(Clone)]
-pub struct Adapter {
-    pub down: Stored,
-    pub up: Stored,
-    pub scale: f32,
 }

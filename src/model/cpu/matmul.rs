@@ -38,8 +38,12 @@ pub struct Packed {
 }
 
 impl Packed {
+    pub fn length(dtype: &Dtype, inputs: usize, outputs: usize) -> usize {
+        outputs.next_multiple_of(panel_width()) * inputs * dtype.width()
+    }
+
     fn zeroed(dtype: Dtype, inputs: usize, outputs: usize) -> Self {
-        let length = outputs.next_multiple_of(panel_width()) * inputs * dtype.width();
+        let length = Self::length(&dtype, inputs, outputs);
         let buffer = vec![0; length + CACHE_LINE];
         let start = buffer.as_ptr().align_offset(CACHE_LINE);
         Self { dtype, inputs, outputs, buffer, used: start..start + length }
@@ -80,6 +84,18 @@ impl Packed {
             )?;
         }
         Ok(packed)
+    }
+
+    /// From `[outputs, inputs]` floats that are in memory.
+    pub fn of(dtype: &Dtype, values: &[u8], inputs: usize) -> Self {
+        let mut packed = Self::zeroed(dtype.clone(), inputs, values.len() / dtype.width() / inputs);
+        let (panel_bytes, interleave) =
+            (packed.panel_bytes(), if dtype.width() == 4 { interleave::<4> } else { interleave::<2> });
+        for (panel, rows) in packed.buffer[packed.used.clone()].chunks_mut(panel_bytes).zip(values.chunks(panel_bytes))
+        {
+            interleave(rows, panel, inputs, panel_width());
+        }
+        packed
     }
 
     /// The weights of one output: a token's embedding, when the head is tied to the table.
