@@ -98,14 +98,20 @@ def main(name: str, folder: Path) -> None:
     tokenizer.save_pretrained(folder / "hf")
     if model.config.model_type == "nanochat":
         write_nanochat(model, tokenizer, folder / "own")
-    elif name != "qwen-3b":
+    elif name in ("gpt2", "llama-10m", "qwen-0.5b"):
         write_gguf(model, folder / "model.gguf")
     config, head = model.config, model.get_output_embeddings().weight
     layers = [
         value for key, value in model.named_parameters() if value.ndim == 2 and (".h." in key or ".layers." in key)
     ]
     sizes = {"layers": sum(value.numel() for value in layers), "head": head.numel(), "width": head.element_size()}
-    (folder / "sizes.json").write_text(json.dumps(sizes | {"attention": config.num_hidden_layers * config.hidden_size}))
+    stacked = sum(value.numel() for key, value in model.named_parameters() if ".experts." in key)
+    sizes["experts"] = stacked
+    sizes["chosen_share"] = config.num_experts_per_tok / config.num_experts if stacked else 0
+    attending = [kind for kind in getattr(config, "layer_types", None) or [] if kind != "linear_attention"]
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    sizes["attention"] = (len(attending) or config.num_hidden_layers) * config.num_attention_heads * head_width
+    (folder / "sizes.json").write_text(json.dumps(sizes))
 
 
 if __name__ == "__main__":

@@ -86,7 +86,8 @@ class Bench:
 
     def least_seconds(self, parts: dict[str, Path]) -> float:
         """The time at the machine's limit. Generation is bound by arithmetic or by reading the weights, whichever is slower."""
-        layers, head, seconds = self.sizes["layers"], self.sizes["head"], 0.0
+        experts, share, head, seconds = self.sizes["experts"], self.sizes["chosen_share"], self.sizes["head"], 0.0
+        layers = self.sizes["layers"] + share * experts
         for part, path in parts.items():
             for tokens, scored in self.tokenized(part, path):
                 length, outputs = len(tokens) - 1, 1 if part == "prompts" else scored
@@ -94,8 +95,9 @@ class Bench:
                     2 * (length * layers + outputs * head + length**2 * self.sizes["attention"]) / self.machine.flops
                 )
             if part == "prompts":
-                per_weight = max(2 * PROMPTS / self.machine.flops, self.sizes["width"] / self.machine.bandwidth)
-                seconds += (NEW_TOKENS - 1) * (layers + head) * per_weight
+                met = self.sizes["layers"] + experts * (1 - (1 - share) ** PROMPTS) + head
+                multiplying = 2 * PROMPTS * (layers + head) / self.machine.flops
+                seconds += (NEW_TOKENS - 1) * max(multiplying, met * self.sizes["width"] / self.machine.bandwidth)
         return seconds
 
     def stepwatch(self, parts: dict[str, Path], *more: str) -> Run:
@@ -219,7 +221,7 @@ def main() -> None:
     )
     parser.add_argument("--work", type=Path, default=Path("target/bench"))
     parser.add_argument(
-        "--models", nargs="+", default=["gpt2", "llama-10m", "nanochat-d4", "qwen-0.5b"], help="also qwen-3b"
+        "--models", nargs="+", default=["gpt2", "llama-10m", "nanochat-d4", "qwen-0.5b"], help="see shapes.py"
     )
     parser.add_argument("--peers", nargs="*", default=["transformers", "lm_eval", "llama.cpp"])
     parser.add_argument("--rows", nargs="+", default=["small", "default", "short"], help="also streamed")

@@ -16,6 +16,15 @@ SHAPES = {
     "qwen-0.5b": ("qwen2", torch.bfloat16, 896, 4864, 24, 14, 2, 151_936),
     "qwen-3b": ("qwen2", torch.bfloat16, 2048, 11_008, 36, 16, 2, 151_936),
     "llama-8b": ("llama", torch.bfloat16, 4096, 14_336, 32, 32, 8, 128_256),
+    "qwen3.5-0.8b": ("qwen3_5_text", torch.bfloat16, 1024, 3584, 24, 8, 2, 248_320),
+    "moe-1.3b": ("qwen3_moe", torch.bfloat16, 1024, 512, 24, 16, 8, 50_257),
+}
+# What a shape sets besides. The mixture has the sizes of Granite's 1B, of which a token meets 400M.
+OWN_SETTINGS: dict[str, dict[str, Any]] = {
+    "nanochat-d4": {"rms_norm_eps": 1.1920929e-7, "tie_word_embeddings": False},
+    "llama-8b": {"tie_word_embeddings": False},
+    "qwen3.5-0.8b": {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    "moe-1.3b": {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "norm_topk_prob": True},
 }
 SIZE_KEYS = [
     "hidden_size",
@@ -30,7 +39,7 @@ SIZE_KEYS = [
 def shaped_config(name: str) -> Any:
     family, dtype, *sizes = SHAPES[name]
     settings = dict(zip(SIZE_KEYS, sizes, strict=True)) | {"max_position_embeddings": 1024, "pad_token_id": None}
-    own = {"rms_norm_eps": 1.1920929e-7} if family == "nanochat" else {"tie_word_embeddings": name != "llama-8b"}
+    own = {"tie_word_embeddings": True} | OWN_SETTINGS.get(name, {})
     return transformers.AutoConfig.for_model(
         family, **settings, **own, bos_token_id=50_256, eos_token_id=50_256, dtype=dtype
     )
