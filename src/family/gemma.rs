@@ -60,9 +60,9 @@ pub(super) fn gemma3(config: &Config, source: Source) -> Result<Spec> {
         let mut plan = AttentionPlan { qk_norm: Some(QkNorm::EachHead), ..attention_plan(&model)? };
         if slides(config, layer, (layer + 1) % config.size("sliding_window_pattern")? != 0)? {
             plan.window = model.config.optional_size("sliding_window")?;
-            plan.rope = Some(Rope::of_sliding_layers(config, config.get("rope_local_base_freq")?));
+            plan.rope = Some(Rope::of_sliding_layers(config, config.get("rope_local_base_freq")?)?);
         } else {
-            plan.rope = Some(Rope::of_full_layers(config, config.get("rope_theta")?));
+            plan.rope = Some(Rope::of_full_layers(config, config.get("rope_theta")?)?);
         }
         let attention = plan.read(&mut model, "self_attn")?;
         let mlp = MlpPlan::new(&model)?.read(&mut model, "mlp")?;

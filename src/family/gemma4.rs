@@ -95,9 +95,9 @@ fn attention(model: &mut Builder, layer: usize, first_borrower: usize) -> Result
         AttentionPlan { heads, qk_norm: Some(QkNorm::EachHead), scale: Some(1.0), ..AttentionPlan::new(model)? };
     if sliding {
         plan.window = config.optional_size("sliding_window")?;
-        plan.rope = Some(Rope::of_sliding_layers(config, 1e4));
+        plan.rope = Some(Rope::of_sliding_layers(config, 1e4)?);
     } else {
-        plan.rope = Some(Rope::of_full_layers(config, 1e6));
+        plan.rope = Some(Rope::of_full_layers(config, 1e6)?);
     }
     if layer >= first_borrower {
         plan.keys = KeyPlan::Borrowed(lender(model, layer, first_borrower)?);

@@ -127,8 +127,8 @@ fn lfm3_mixer(model: &mut Builder, kind: &str) -> Result<Mixer> {
     let (config, theta) = (&model.config, model.config.get("rope_theta")?);
     let (rope, window) = match kind {
         "conv" => return short_convolution(model, "conv"),
-        "full_attention" => (Rope::of_full_layers(config, theta), None),
-        "sliding_attention" => (Rope::of_sliding_layers(config, theta), Some(config.size("sliding_window")?)),
+        "full_attention" => (Rope::of_full_layers(config, theta)?, None),
+        "sliding_attention" => (Rope::of_sliding_layers(config, theta)?, Some(config.size("sliding_window")?)),
         other => refuse!(Unsupported, "config key layer_types has {other}, which is not implemented"),
     };
     if !config.0["rope_parameters"][kind].is_object() {

@@ -31,9 +31,9 @@ pub(super) fn olmo3(config: &Config, source: Source) -> Result<Spec> {
         let mut plan = AttentionPlan { qk_norm: Some(QkNorm::AllHeads), ..AttentionPlan::new(&model)? };
         if slides(config, layer, (layer + 1) % 4 != 0)? {
             plan.window = config.optional_size("sliding_window")?;
-            plan.rope = Some(Rope::of_sliding_layers(config, sliding_theta));
+            plan.rope = Some(Rope::of_sliding_layers(config, sliding_theta)?);
         } else {
-            plan.rope = Some(Rope::of_full_layers(config, theta));
+            plan.rope = Some(Rope::of_full_layers(config, theta)?);
         }
         let attention = plan.read(&mut model, "self_attn")?;
         let mlp = MlpPlan::new(&model)?.read(&mut model, "mlp")?;

@@ -105,22 +105,31 @@ impl Rope {
     }
 
     /// For a family whose settings differ by the type of layer. Version 4's `rope_scaling` concerns the full ones.
-    pub fn of_full_layers(config: &Config, theta: f64) -> Config {
+    pub fn of_full_layers(config: &Config, theta: f64) -> Result<Config> {
         Self::of_layer_type(config, "full_attention", theta, config.0["rope_scaling"].clone())
     }
 
-    pub fn of_sliding_layers(config: &Config, theta: f64) -> Config {
+    pub fn of_sliding_layers(config: &Config, theta: f64) -> Result<Config> {
         Self::of_layer_type(config, "sliding_attention", theta, Value::Null)
     }
 
-    fn of_layer_type(config: &Config, layer_type: &str, theta: f64, scaling: Value) -> Config {
+    fn of_layer_type(config: &Config, layer_type: &str, theta: f64, scaling: Value) -> Result<Config> {
+        // Releases differ on which layers such settings reach.
+        let given = &config.0["rope_parameters"];
+        if given[layer_type].is_null() && !(given["rope_theta"].is_null() && given["factor"].is_null()) {
+            refuse!(
+                Unsupported,
+                "config key rope_parameters does not say which type of layer it is for",
+                advice = "give it as full_attention and sliding_attention, in a config named by --model-config"
+            );
+        }
         let own = Config(config.0["rope_parameters"][layer_type].clone()).with_defaults(json!({"rope_theta": theta}));
         let mut parameters = Config(scaling).with_defaults(own.0);
         // Version 5 looks for this key one level too high, so a model that it trained never had it.
         if !config.is_from_version_4() {
             parameters.0["truncate"].take();
         }
-        parameters
+        Ok(parameters)
     }
 
     pub fn kind(parameters: &Config) -> Result<String> {
