@@ -66,7 +66,7 @@ def draw(r, model):
     tables = [leaf(name) for name, module in modules.items() if isinstance(module, torch.nn.Embedding)]
     routers = [name for name, module in modules.items() if re.search("Top[kK]Router", type(module).__name__)]
 
-    settings = {"r": r.randint(1, 4), "lora_alpha": r.choice([1, 3, 8]), "use_rslora": r.random() < 0.3}
+    settings = {"r": r.choice([1, 2, 3, 4, 35]), "lora_alpha": r.choice([1, 3, 8]), "use_rslora": r.random() < 0.3}
     # Full names keep the vision tower out, where short ones may meet layers that PEFT cannot adapt.
     chosen = some(r, linear)
     targets = [name for name in modules if leaf(name) in chosen] if r.random() < 0.5 else chosen
@@ -121,14 +121,15 @@ def adapt(r, base):
     """A trained adapter, drawn again until PEFT takes its settings. Also returns the number of added tokens."""
     while True:
         model = copy.deepcopy(base)
-        settings, added = draw(r, model), r.choice([0, 0, 0, 3])
+        # The most make a head of several blocks.
+        settings, added = draw(r, model), r.choice([0, 0, 0, 0, 3, 4000])
         if added:
             model.resize_token_embeddings(model.get_input_embeddings().num_embeddings + added, mean_resizing=False)
         try:
             model = peft.get_peft_model(model, peft.LoraConfig(**copy.deepcopy(settings))).eval()
             for weight in model.parameters():
                 if weight.requires_grad:
-                    weight.data += 0.04 * torch.randn_like(weight)
+                    weight.data.copy_((weight + 0.04 * torch.randn_like(weight)).bfloat16())
             model(input_ids=torch.tensor([[1, 2]]))
         except (ValueError, TypeError, AttributeError, RuntimeError, KeyError):
             continue
@@ -203,9 +204,13 @@ def as_other_wrapper(model, config, tensors):
         config[key] = json.loads(json.dumps(config[key]).replace(old[17:], new[17:]))
 
 
+def as_bf16(model, config, tensors):
+    tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items() if ".lora_" in name}
+
+
 def rewrite(r, model, folder):
     """Spells some adapters as other writers do, without changing what they compute."""
-    ways = [None, as_other_wrapper]
+    ways = [None, as_bf16, as_other_wrapper]
     if wrappers(model):
         ways += [as_peft_0_19_0, as_peft_0_18, as_peft_0_17, as_unsloth]
         ways += [] if model.config.model_type == "gpt_oss" else [as_modules]

@@ -110,6 +110,20 @@ fn edited(name: &str, keys: Value) -> Scene {
 }
 
 #[test]
+fn the_tensor_that_a_layers_experts_share_is_read_once() {
+    let scene = edited("hf-lora-experts", json!({}));
+    let settings = Settings::new(&Section { base: Some(AnyPath(fixture("hf-qwen3-moe"))), ..Section::default() });
+    let path = scene.path("adapter");
+    let spec = Subject::open(&path, &path, &settings.unwrap(), ModelPart::Whole).unwrap().spec().unwrap();
+    let experts = spec.layers[0].experts();
+    let read = |expert: usize| experts[expert].part.adapters().map(|one| one.up.read().unwrap()).collect::<Vec<_>>();
+    let first = read(0);
+    std::fs::remove_dir_all(path).unwrap();
+    assert_eq!(read(0), first);
+    assert!((1..experts.len()).all(|expert| read(expert) != first));
+}
+
+#[test]
 fn merging_is_advised_only_where_it_keeps_the_model() {
     let advises_merging = |name: &str, base: &str, keys: Value| {
         let key = keys.as_object().unwrap().keys().next().unwrap().clone();

@@ -47,6 +47,11 @@ impl Claims {
             head.weight = replaced.over(head.weight);
         }
         let [rows, hidden] = shape;
+        if let Some(&[wanted, _]) = lora.shape_of(&format!("{HEAD}.lora_B.weight"))
+            && wanted > rows
+        {
+            return Err(unsaved_rows(HEAD, rows, wanted));
+        }
         head.adapter = lora.linear(HEAD, hidden, rows, false)?;
         let adapter = lora.table(&self.embedding, rows, hidden)?;
         if adapter.is_some() && body.family == "Gemma 3" && lora.may_skip_embedding_scale() {
