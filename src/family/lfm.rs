@@ -134,6 +134,7 @@ fn lfm3_mixer(model: &mut Builder, kind: &str) -> Result<Mixer> {
     if !config.0["rope_parameters"][kind].is_object() {
         refuse!(Unsupported, "config key rope_parameters has no entry for {kind}");
     }
+    refuse_doubtful_rotary(config, &rope, kind)?;
     let plan = AttentionPlan {
         qk_norm: Some(QkNorm::EachHead),
         gate: config.flag("use_attention_gate")?.then_some(GatePlan::Own("gate_proj", 1)),
@@ -142,6 +143,22 @@ fn lfm3_mixer(model: &mut Builder, kind: &str) -> Result<Mixer> {
         ..AttentionPlan::new(model)?
     };
     Ok(plan.read(model, "self_attn")?.into())
+}
+
+/// Under plain rotary, the code that LFM3 was published with leaves part of each head unrotated, and transformers' own
+/// does not. No file says which of them a trainer ran.
+fn refuse_doubtful_rotary(config: &Config, rope: &Config, kind: &str) -> Result<()> {
+    let is_partial = rope.optional::<f64>("partial_rotary_factor")?.is_some_and(|share| share != 1.0);
+    if is_partial && Rope::kind(rope)? == "default" && !config.0["auto_map"].is_null() {
+        refuse!(
+            Unsupported,
+            "config key rope_parameters gives {kind} a partial_rotary_factor, which the code that auto_map names \
+             applies and transformers' own code ignores",
+            advice = "pass a copy of config.json as --model-config: with that rope_type set to \"proportional\" if you \
+                      train with trust_remote_code, and else without auto_map"
+        );
+    }
+    Ok(())
 }
 
 fn experts(model: &mut Builder, config: &Config) -> Result<Experts> {

@@ -126,7 +126,7 @@ const FAMILIES: &[(&str, Build)] = &[
 ];
 
 /// These were published with a copy of the code that transformers now has.
-const PUBLISHED_WITH_CODE: &[&str] = &["deepseek_v3", "nemotron_h", "phi3"];
+const PUBLISHED_WITH_CODE: &[&str] = &["deepseek_v3", "lfm2_moe", "lfm3", "nemotron_h", "phi3"];
 
 pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
     if !config.is_object() {

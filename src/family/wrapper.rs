@@ -30,7 +30,9 @@ pub(super) fn decoder_config(config: &Config) -> Result<Config> {
     // Qwen2.5-VL was published with its decoder's keys among its own.
     let is_flat = model_type == "qwen2_5_vl" && config.0["text_config"].is_null();
     let given = if is_flat { config.clone() } else { Config(config.get("text_config")?) };
-    let mut text = given.with_defaults(json!({"transformers_version": config.0["transformers_version"]}));
+    let mut text = given.with_defaults(
+        json!({"transformers_version": config.0["transformers_version"], "auto_map": config.0["auto_map"]}),
+    );
     // Only these wrappers let their decoder be of any family.
     if !["lfm2_vl", "lfm3_vl", "mistral3"].contains(&model_type.as_str()) || text.0["model_type"].is_null() {
         text.0["model_type"] = decoder.into();

@@ -263,7 +263,7 @@ families! {
     gpt2 gpt_neox llama mistral mixtral ministral3 mistral3 smollm3 phi3 olmo2 olmo3
     qwen2 qwen2_5_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe qwen3_next
     gemma2 gemma3 gemma4 gemma4_moe gemma4_unified gpt_oss muse_glimmer
-    deepseek_v3 glm4_moe glm4_moe_lite lfm2 lfm3 nemotron_h granitemoehybrid falcon_h1
+    deepseek_v3 glm4_moe glm4_moe_lite lfm2 lfm2_moe lfm2_vl lfm3 lfm3_vl nemotron_h granitemoehybrid falcon_h1
 }
 
 mod wgpu {

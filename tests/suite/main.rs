@@ -11,6 +11,7 @@ mod faults;
 mod fixtures;
 mod folders;
 mod hostile;
+mod hybrids;
 mod identity;
 mod keeping;
 mod models;

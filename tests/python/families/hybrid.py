@@ -15,7 +15,9 @@ def delta_rule(d, **rope):
     made |= {"linear_num_key_heads": key_heads, "linear_num_value_heads": key_heads * d.randint(1, 3)}
     made |= d.sizes(linear_key_head_dim=d.one(6, 16, 20), linear_value_head_dim=d.one(6, 16, 40))
     made |= d.mostly(linear_conv_kernel_dim=d.one(2, 3, 5))
-    return made | d.rotary(made["head_dim"], PARTIAL_ROPES, d.one(0.25, 0.5, 1.0), **rope)
+    # Dynamic rotary divides by zero on a single pair.
+    share = max(d.one(0.25, 0.5, 1.0), 4 / made["head_dim"])
+    return made | d.rotary(made["head_dim"], PARTIAL_ROPES, share, **rope)
 
 
 def qwen3_5_text(d):
@@ -43,9 +45,15 @@ def lfm2(d):
     types = d.each_of("conv", FULL)
     full = [index for index, kind in enumerate(types) if kind == FULL]
     made = convolutions(d) | d.one({"layer_types": types}, {"full_attn_idxs": full}) | d.rotary(d.width)
-    made |= d.mostly(block_multiple_of=d.one(4, 16), block_ffn_dim_multiplier=d.one(None, 1.3))
+    made |= d.mostly(block_multiple_of=d.one(4, 16), block_ffn_dim_multiplier=d.one(0.7, 1.3))
     made |= d.flags("block_auto_adjust_ff_dim")
     return made | d.one({}, {"block_ff_dim": 50, "tie_embedding": d.flip()})
+
+
+def lfm2_moe(d):
+    made = {"layer_types": d.each_of("conv", FULL)} | convolutions(d) | d.rotary(d.width) | d.experts()
+    made |= d.mostly(num_dense_layers=d.one(0, 1)) | d.factors("routed_scaling_factor")
+    return made | d.flags("use_expert_bias", "norm_topk_prob")
 
 
 def lfm3(d):
