@@ -183,6 +183,17 @@ impl Checkpoint {
         if self.folder.starts_with(&self.path) { &self.folder } else { &self.path }
     }
 
+    /// Whether it is a save that a training run made, rather than a model as it was published.
+    pub fn is_from_a_run(&self) -> bool {
+        let has_trainers_files =
+            |folder: &Path| [hf::STATE, hf::ARGUMENTS].iter().any(|name| folder.join(name).exists());
+        // A final model may be saved without them, above the checkpoints or beside them.
+        let mut neighbours = [&self.path, files::parent(&self.path)].into_iter().flat_map(files::children);
+        labelled_step(&files::name(&self.path).to_lowercase()).is_some()
+            || has_trainers_files(&self.folder)
+            || neighbours.any(|path| files::name(&path).starts_with("checkpoint-") && has_trainers_files(&path))
+    }
+
     /// Whether this one of its files holds tensors.
     pub fn is_weights(&self, file: &Path) -> bool {
         self.weights.iter().any(|weights| weights == file)

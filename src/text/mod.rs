@@ -3,6 +3,7 @@
 mod added_tokens;
 pub mod answer;
 pub mod chat;
+mod class;
 pub mod corpus;
 mod encoding;
 mod reading;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::chat::Chat;
+use super::class::Class;
 use super::vocabulary::{END_OF_TEXT, Vocabulary};
 use crate::fault::{fault, refuse};
 use crate::layout::{self, Checkpoint, Format};
@@ -77,7 +78,7 @@ pub fn tokenizer_files(checkpoint: &Checkpoint, given: Option<&Path>) -> Vec<(Pa
 }
 
 impl Tokenizer {
-    /// `config` is the model's.
+    /// `config` is the model's. For an adapter, the first of `last_resorts` is its base.
     pub fn find(
         checkpoint: &Checkpoint,
         config: &Value,
@@ -88,8 +89,9 @@ impl Tokenizer {
         let rows = config["vocab_size"].as_u64().unwrap_or(0);
         let is_nanogpt = checkpoint.format == Format::NanoGpt;
         let path = path.filter(|path| !(is_nanogpt && GPT2_ROWS.contains(&rows) && path.ends_with("meta.pkl")));
+        let class = path.as_ref().map_or(Ok(Class::Plain), |path| Class::find(path, checkpoint, config))?;
         let (vocabulary, origin) = match &path {
-            Some(path) => (Vocabulary::read(path)?, path.display().to_string()),
+            Some(path) => (Vocabulary::read(path, class)?, path.display().to_string()),
             None if is_nanogpt && GPT2_ROWS.contains(&rows) => (Vocabulary::gpt2()?, "GPT-2's, built in".to_owned()),
             None => refuse!(
                 Unreadable,
@@ -110,8 +112,11 @@ impl Tokenizer {
             );
         }
         let folder = path.as_deref().map(files::parent).filter(|_| matches!(vocabulary, Vocabulary::Transformers(_)));
-        let generation = files::read_json_if_present(&checkpoint.model_path().join("generation_config.json"))?;
-        Self::new(vocabulary, origin, folder, &[&generation, config])
+        // An adapter stops where its base does.
+        let base = last_resorts.first().filter(|_| checkpoint.format == Format::Peft);
+        let generation = base.map_or(checkpoint.model_path(), PathBuf::as_path).join("generation_config.json");
+        let generation = files::read_json_if_present(&generation)?;
+        Self::new(vocabulary, class, origin, folder, &[&generation, config, &config["text_config"]])
     }
 
     /// GPT-2's, with the plainest of chat templates.
@@ -120,11 +125,17 @@ impl Tokenizer {
         let source = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}<|endoftext|>{% endfor %}\
                       {% if add_generation_prompt %}assistant:{% endif %}";
         let chat = Chat::of_template(source);
-        Ok(Self { chat: Some(chat), ..Self::new(Vocabulary::gpt2()?, origin.into(), None, &[])? })
+        Ok(Self { chat: Some(chat), ..Self::new(Vocabulary::gpt2()?, Class::Plain, origin.into(), None, &[])? })
     }
 
     /// `configs` are the model's, which may give ids where the tokenizer's files give no names.
-    fn new(vocabulary: Vocabulary, origin: String, folder: Option<&Path>, configs: &[&Value]) -> Result<Self> {
+    fn new(
+        vocabulary: Vocabulary,
+        class: Class,
+        origin: String,
+        folder: Option<&Path>,
+        configs: &[&Value],
+    ) -> Result<Self> {
         let read =
             |name: &str| folder.map_or(Ok(Value::Null), |folder| files::read_json_if_present(&folder.join(name)));
         let (settings, map) = (read("tokenizer_config.json")?, read("special_tokens_map.json")?);
@@ -136,6 +147,11 @@ impl Tokenizer {
             .filter(|(key, _)| key.ends_with("_token"))
         {
             names.extend(token.as_str().or(token["content"].as_str()).map(|name| (key.clone(), name.into())));
+        }
+        for &(key, usual) in class.special_tokens() {
+            if settings.get(key).is_none() && vocabulary.id(usual).is_some() {
+                names.entry(key).or_insert(usual.into());
+            }
         }
         let named = |key: &str| vocabulary.id(names.get(key)?.as_str()?);
         let configured = |key: &str| -> Vec<u32> {

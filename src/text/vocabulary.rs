@@ -9,6 +9,7 @@ use tiktoken_rs::CoreBPE;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
 use super::added_tokens;
+use super::class::{self, Class};
 use crate::fault::{fault, refuse};
 use crate::files;
 use crate::pickle::Pickle;
@@ -27,7 +28,7 @@ impl Vocabulary {
     }
 
     /// A `tokenizer.json`, GPT-2's `vocab.json`, nanoGPT's `meta.pkl` or nanochat's `tokenizer.pkl`.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub(super) fn read(path: &Path, class: Class) -> Result<Self> {
         let damaged = |why: &dyn std::fmt::Display| {
             fault!(
                 Corrupt,
@@ -38,7 +39,12 @@ impl Vocabulary {
         };
         let name = files::name(path);
         if !name.ends_with(".pkl") {
-            let text = if name == "vocab.json" { byte_level(path)?.to_string() } else { files::read_text(path)? };
+            let settings = class::settings_beside(path)?;
+            let text = match name.as_str() {
+                "vocab.json" => byte_level(path, &settings, class)?.to_string(),
+                _ => files::read_text(path)?,
+            };
+            let text = class.impose(text, &settings).map_err(|error| damaged(&error))?;
             let parse =
                 |text: &str| tokenizers::from_str(text).map(Self::Transformers).map_err(|error| damaged(&error));
             let plain = parse(&text)?;
@@ -179,12 +185,12 @@ fn encode_with(tokenizer: &tokenizers::Tokenizer, text: &str, options: EncodeOpt
 }
 
 /// The `tokenizer.json` that GPT-2's Python tokenizer amounts to. Transformers 4 saves that one as two files.
-fn byte_level(vocabulary: &Path) -> Result<Value> {
-    let settings = files::read_json_if_present(&vocabulary.with_file_name("tokenizer_config.json"))?;
-    if let Some(class) = settings["tokenizer_class"].as_str().filter(|class| !class.starts_with("GPT2")) {
+fn byte_level(vocabulary: &Path, settings: &Value, class: Class) -> Result<Value> {
+    let is_unknown = |name: &&str| !name.starts_with("GPT2") && !class.is_byte_level();
+    if let Some(name) = settings["tokenizer_class"].as_str().filter(is_unknown) {
         refuse!(
             Unsupported,
-            "{} is the slow form of {class}",
+            "{} is the slow form of {name}",
             vocabulary.display(),
             advice = "save the fast tokenizer, or name it with --tokenizer"
         );

@@ -30,4 +30,5 @@ mod support;
 mod tables;
 mod tasks;
 mod templates;
+mod tokenizers;
 mod watching;

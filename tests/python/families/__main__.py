@@ -6,7 +6,6 @@ Each line of input asks for one. To look at a model that fails, from `tests/pyth
 """
 
 import copy
-import gc
 import json
 import sys
 import traceback
@@ -88,7 +87,6 @@ def case(family, seed, folder):
     return made | {"about": about, "refusal": refusal, "prompt": PROMPT, "vocabulary": len(TOKENIZER)}
 
 
-gc.freeze()
 for line in sys.stdin:
     family, seed, folder = line.rstrip("\n").split(" ", 2)
     try:

@@ -5,8 +5,8 @@ from unittest import mock
 import torch
 
 # Each sequence's length, the earlier one that it opens like, and for how many tokens. They branch within a chunk
-# of 64 and at its edge, from one that is itself a branch, before a convolution has filled, and not at all.
-TREE = [(201, None, 0), (150, 0, 100), (140, 1, 131), (71, 0, 64), (30, 0, 5), (90, 0, 90), (3, None, 0), (66, None, 0)]
+# of 64 and at its edge, from one that is itself a branch, within the reach of a convolution, and not at all.
+TREE = [(171, None, 0), (110, 0, 70), (108, 1, 101), (71, 0, 64), (12, 0, 4), (30, 0, 30), (3, None, 0), (20, None, 0)]
 LEAST_SURE = 150
 ROUTING_MARGIN, GREEDY_MARGIN = 2e-5, 1e-3
 

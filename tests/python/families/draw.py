@@ -53,7 +53,7 @@ class Draw(random.Random):
 
     def tokens(self):
         # The largest vocabulary takes more than one block of the output head.
-        made = {"vocab_size": self.one(512, 512, 530, 530, 4500), "bos_token_id": 510, "eos_token_id": 511}
+        made = {"vocab_size": self.one(512, 530) if self.flip(0.9) else 4500, "bos_token_id": 510, "eos_token_id": 511}
         return made | {"pad_token_id": 0} | self.flags("tie_word_embeddings")
 
     def decoder(self, activation="hidden_act", epsilon="rms_norm_eps"):
