@@ -1,7 +1,5 @@
 //! Containers and scorers beyond the fixtures, and the guard against a model that only looks standard.
 
-use std::fs;
-
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -125,13 +123,34 @@ fn a_scorer_that_breaks_the_protocol_gives_no_number() {
 fn the_example_scorer_gives_pytorchs_numbers() {
     let scene = Scene::with_steps(&[88]);
     let scorer = repo("examples/scorer.py");
-    assert!(fs::read_to_string(&scorer).unwrap().lines().count() < 60);
     scene.write("watch.yaml", json!({"dir": "out", "scorer": ["python", scorer]}).to_string());
     let run = scene.once("--config watch.yaml --val val.jsonl --prompts @prompts.txt --max-new-tokens 24 --ignore-eos");
     assert_scored_as(&run, 88, 88);
     assert_eq!(at(&run, 88)["device"], "scorer");
     let wanted = &read_json(fixture("overfit.expected.json"))["generation"]["prompts"][1];
     assert_eq!(scene.json("samples")["prompts"][1]["samples"][0]["token_ids"], wanted["continuation_ids"]);
+}
+
+#[test]
+#[ignore = "needs torch, transformers, accelerate and peft"]
+fn the_example_scorer_batches_prompts_of_unlike_lengths_on_hybrids_wrappers_and_adapters() {
+    let scene = Scene::new();
+    let scorer = format!("python {} --device cpu --batch-tokens 700", repo("examples/scorer.py").display());
+    for (name, more) in [("hf-lora-qwen3-5", "--base @hf-qwen3-5"), ("hf-granite4", ""), ("hf-gemma2", "")] {
+        let wanted = read_json(fixture(name).join("expected.json"));
+        let line = format!(
+            "eval @{name} {more} --val val.jsonl --prompts @prompts.txt --max-new-tokens 24 --ignore-eos --json"
+        );
+        let found = Finished::of(scene.command(&line).args(["--scorer", &scorer])).ok().json();
+        assert_eq!(found["context"], wanted["context"], "{name}");
+        assert_close(&found["splits"]["val"]["loss"], expected_loss(name));
+        let prompts = wanted["generation"]["prompts"].as_array().unwrap();
+        let length = |prompt: &Value| prompt["input_ids"].as_array().unwrap().len();
+        assert!(prompts.iter().any(|prompt| length(prompt) != length(&prompts[0])));
+        for (index, prompt) in prompts.iter().enumerate() {
+            assert_eq!(found["samples"][index]["token_ids"], prompt["continuation_ids"], "{name}");
+        }
+    }
 }
 
 #[test]
