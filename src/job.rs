@@ -6,12 +6,12 @@ use crate::config::task::Definition;
 use crate::config::{Settings, Split};
 use crate::fault::Fault;
 use crate::record::{
-    AnyPath, Baseline, ContentHash, Continuation, Fingerprint, Outcome, PairScore, Prompt, Protocol, Recipe,
-    ReferenceScores, Sample, SampleKey, Scored, Stage, Stamp, TaskResult, TextScore,
+    AnyPath, Baseline, ContentHash, Continuation, Fingerprint, Outcome, PairScore, Prompt, Protocol, QuantisedBase,
+    Recipe, ReferenceScores, Sample, SampleKey, Scored, Stage, Stamp, TaskResult, TextScore,
 };
 
 /// Raise it with any change to a job or an event. A launcher may start a worker from a binary that has been replaced.
-pub const FORMAT: u32 = 4;
+pub const FORMAT: u32 = 5;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
@@ -64,6 +64,8 @@ pub struct ModelSource {
     pub stamp: Stamp,
     pub part: ModelPart,
     pub chat_tuned: bool,
+    /// As the run records it, which a copy of one checkpoint may not.
+    pub quantised_base: Option<QuantisedBase>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -77,6 +77,7 @@ pub fn job(checkpoint: &Checkpoint, settings: &Settings, tasks: &[TaskOrder], pu
         stamp: Stamped::checkpoint(&checkpoint.path).stamp,
         part: ModelPart::Whole,
         chat_tuned: checkpoint.facts.chat_tuned,
+        quantised_base: checkpoint.facts.quantised_base.clone(),
     };
     let splits = SetRecipes::new(settings).splits(&checkpoint.facts);
     let train = splits.iter().find(|split| split.name == TRAIN).cloned();

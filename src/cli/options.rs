@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::config::{self, DeviceChoice, Precision, SampleSize, Section, Sets, Size, TaskRequest, Turns};
+use crate::config::{
+    self, BaseQuantisation, DeviceChoice, Precision, SampleSize, Section, Sets, Size, TaskRequest, Turns,
+};
 use crate::fault::fault;
 use crate::record::AnyPath;
 use crate::store::Store;
@@ -84,6 +86,9 @@ pub struct EvalOptions {
     /// The model that an adapter applies to
     #[arg(long, value_name = "PATH", help_heading = "Model")]
     base: Option<PathBuf>,
+    /// For QLoRA: how bitsandbytes quantised that model, with -double for double quantisation [default: auto, as the run records]
+    #[arg(long, alias = "base-quantization", value_name = "KIND", help_heading = "Model", value_parser = PossibleValuesParser::new(BaseQuantisation::NAMES).try_map(|name| serde_json::from_value::<BaseQuantisation>(name.into())))]
+    base_quantisation: Option<BaseQuantisation>,
     /// The model that preference pairs are scored against: a folder or a cached hub name [default: an adapter's base]
     #[arg(long, value_name = "PATH", help_heading = "Model")]
     reference: Option<PathBuf>,
@@ -119,6 +124,7 @@ impl EvalOptions {
             tokenizer: self.tokenizer.map(AnyPath),
             model_config: self.model_config.map(AnyPath),
             base: self.base.map(AnyPath),
+            base_quantisation: self.base_quantisation,
             reference: self.reference.map(AnyPath),
             scorer: self.scorer.map(|command| command.split_whitespace().map(str::to_owned).collect()),
             ..Section::default()

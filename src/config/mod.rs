@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use section::{NO_PROMPTS, Section, path_from};
 pub use sets::{SetRecipes, Split};
 pub use task::{TaskRequest, TaskSettings};
-pub use values::{DeviceChoice, Precision, SampleSize, Sets, Size, Turns};
+pub use values::{BaseQuantisation, DeviceChoice, Precision, SampleSize, Sets, Size, Turns};
 pub use yaml::{parse_yaml, read_yaml};
 
 use crate::fault::{fault, refuse};
@@ -54,6 +54,7 @@ pub struct Settings {
     pub tokenizer: Option<AnyPath>,
     pub model_config: Option<AnyPath>,
     pub base: Option<AnyPath>,
+    pub base_quantisation: BaseQuantisation,
     /// The model that preference pairs are scored against, where that is not the one that the run's files name.
     pub reference: Option<AnyPath>,
     pub scorer: Option<Vec<String>>,
@@ -78,6 +79,7 @@ impl Settings {
         if let Some(SampleSize::Bytes(bytes)) = given.sample_bytes {
             within("sample_bytes", Some(bytes as usize), MAX_SAMPLE_BYTES as usize)?;
         }
+        let scorer = given.scorer.filter(|command| !command.is_empty());
         Ok(Self {
             val,
             train: given.train,
@@ -99,8 +101,14 @@ impl Settings {
             tokenizer: given.tokenizer,
             model_config: given.model_config,
             base: given.base,
+            // A scorer loads the base in its own way.
+            base_quantisation: if scorer.is_some() {
+                BaseQuantisation::None
+            } else {
+                given.base_quantisation.unwrap_or_default()
+            },
             reference: given.reference,
-            scorer: given.scorer.filter(|command| !command.is_empty()),
+            scorer,
         })
     }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::values::{DeviceChoice, Precision, SampleSize, Sets, Size, Turns};
+use super::values::{BaseQuantisation, DeviceChoice, Precision, SampleSize, Sets, Size, Turns};
 use super::{Hook, TaskRequest, Thresholds};
 use crate::record::AnyPath;
 
@@ -60,6 +60,8 @@ section! {
     tokenizer: AnyPath,
     model_config: AnyPath,
     base: AnyPath,
+    #[serde(alias = "base_quantization")]
+    base_quantisation: BaseQuantisation,
     reference: AnyPath,
     scorer: Vec<String>,
 

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{SampleSize, Sets, Settings, Turns};
-use crate::record::{AnyPath, Facts, Recipe, SampleKey, TRAIN};
+use super::{BaseQuantisation, SampleSize, Sets, Settings, Turns};
+use crate::record::{AnyPath, Facts, QuantisedBase, Recipe, SampleKey, TRAIN, digest};
 use crate::{files, hub};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,7 @@ pub struct SetRecipes {
     context: Option<usize>,
     turns: Option<Turns>,
     model: serde_json::Value,
+    base_quantisation: BaseQuantisation,
     reference: Option<AnyPath>,
 }
 
@@ -41,21 +42,22 @@ impl SetRecipes {
             context: settings.context,
             turns: settings.turns,
             model: settings.model_recipe(),
+            base_quantisation: settings.base_quantisation,
             reference: settings.reference.as_ref().map(|name| AnyPath(lasting_name(name))),
         }
     }
 
     /// The validation sets in order, then the training set. The trainer's own data fills in for what was not given.
     pub fn splits(&self, facts: &Facts) -> Vec<Split> {
-        let mut splits: Vec<_> = self.val.iter().map(|(name, path)| self.split(name, path)).collect();
+        let mut splits: Vec<_> = self.val.iter().map(|(name, path)| self.split(name, path, facts)).collect();
         if splits.is_empty() {
-            splits.extend(facts.own_val.as_ref().map(|path| self.split(Sets::UNNAMED, path)));
+            splits.extend(facts.own_val.as_ref().map(|path| self.split(Sets::UNNAMED, path, facts)));
         }
-        splits.extend(self.train.as_ref().or(facts.own_train.as_ref()).map(|path| self.split(TRAIN, path)));
+        splits.extend(self.train.as_ref().or(facts.own_train.as_ref()).map(|path| self.split(TRAIN, path, facts)));
         splits
     }
 
-    pub fn recipe(&self, sample: SampleKey) -> Recipe {
+    pub fn recipe(&self, sample: SampleKey, facts: &Facts) -> Recipe {
         // The default is filed as format 1 filed its own.
         let turns = match self.turns {
             None => "assistant",
@@ -63,16 +65,26 @@ impl SetRecipes {
             Some(Turns::All) => "all",
         };
         let recipe = Recipe::of(&(sample, self.context, turns, &self.model));
+        let recipe = self.quantised_base(facts).map_or(recipe, |base| Recipe::of(&(recipe, base)));
         self.reference.as_ref().map_or(recipe, |reference| Recipe::of(&(recipe, reference)))
     }
 
-    fn split(&self, name: &str, path: &AnyPath) -> Split {
+    /// What a task's results are filed under in a run with these facts. `key` is of the task and the settings.
+    pub fn task_key(&self, key: &str, facts: &Facts) -> String {
+        self.quantised_base(facts).map_or_else(|| key.to_owned(), |base| digest(&(key, base)))
+    }
+
+    fn quantised_base(&self, facts: &Facts) -> Option<QuantisedBase> {
+        self.base_quantisation.given(facts.quantised_base.as_ref()).filter(|_| facts.adapter)
+    }
+
+    fn split(&self, name: &str, path: &AnyPath, facts: &Facts) -> Split {
         let size = match self.size {
             SampleSize::Bytes(bytes) if name == TRAIN => SampleSize::Bytes(bytes.div_ceil(4)),
             size => size,
         };
         let sample_key = SampleKey::of(&(path, size, &self.text_field));
-        Split { name: name.to_owned(), path: path.clone(), size, sample_key, recipe: self.recipe(sample_key) }
+        Split { name: name.to_owned(), path: path.clone(), size, sample_key, recipe: self.recipe(sample_key, facts) }
     }
 }
 

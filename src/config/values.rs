@@ -7,7 +7,7 @@ use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::fault::{Cause, Fault};
-use crate::record::AnyPath;
+use crate::record::{AnyPath, FourBit, FourBitKind, QuantisedBase};
 
 /// Serialises a type as the text that it is parsed from.
 macro_rules! as_text {
@@ -172,6 +172,40 @@ impl<'de> Deserialize<'de> for Sets {
             }
         }
         deserializer.deserialize_any(Either)
+    }
+}
+
+/// How the unquantised base of an adapter is quantised as it is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum BaseQuantisation {
+    /// As the run records.
+    #[default]
+    Auto,
+    None,
+    Nf4,
+    Nf4Double,
+    Fp4,
+    Fp4Double,
+}
+
+impl BaseQuantisation {
+    pub const NAMES: [&str; 6] = ["auto", "none", "nf4", "nf4-double", "fp4", "fp4-double"];
+
+    /// What is done, for a run with this record. The record still says which modules are left as they are.
+    pub fn given(self, recorded: Option<&QuantisedBase>) -> Option<QuantisedBase> {
+        let (kind, double) = match self {
+            Self::Auto => return recorded.cloned(),
+            Self::None => return None,
+            Self::Nf4 => (FourBitKind::Nf4, false),
+            Self::Nf4Double => (FourBitKind::Nf4, true),
+            Self::Fp4 => (FourBitKind::Fp4, false),
+            Self::Fp4Double => (FourBitKind::Fp4, true),
+        };
+        Some(QuantisedBase::FourBit(match recorded {
+            Some(QuantisedBase::FourBit(recorded)) => FourBit { kind, double, ..recorded.clone() },
+            _ => FourBit::new(kind, double),
+        }))
     }
 }
 

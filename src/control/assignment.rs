@@ -9,7 +9,7 @@ use super::work::Urgency;
 use super::{Mode, Records};
 use crate::config::{DeviceChoice, Precision};
 use crate::history::{Change, CheckpointKind, CheckpointRecord, CheckpointState, SetRecord};
-use crate::job::{BegunLoss, Content, Job, ModelPart, ModelSource, Purpose, Staging, Work};
+use crate::job::{BegunLoss, Content, Job, ModelPart, ModelSource, Purpose, Staging, TaskOrder, Work};
 use crate::record::{AnyPath, CheckpointId, Continuation, Recipe, ReferenceScores, Stage, TRAIN};
 
 /// A job, with what its results are to be added to.
@@ -85,7 +85,10 @@ pub fn assign(
     if urgency == Urgency::Tasks {
         let begun = run.working.begun.get(&id).cloned().flatten();
         let missing = backlog::missing_tasks(history, wanted, checkpoint);
-        work.extend(missing.map(|order| Work::Task { order: order.clone().into(), begun: begun.clone() }));
+        for order in missing {
+            let order = TaskOrder { key: wanted.sets.task_key(&order.key, &history.run.facts), ..order.clone() };
+            work.push(Work::Task { order: order.into(), begun: begun.clone() });
+        }
     }
 
     let origin = if source.copied_from.is_some() { history.run.folder.0.clone() } else { source.path.clone() };
@@ -95,6 +98,7 @@ pub fn assign(
         stamp: source.stamp,
         part: if checkpoint.kind == CheckpointKind::Base { ModelPart::Base } else { ModelPart::Whole },
         chat_tuned: history.run.facts.chat_tuned,
+        quantised_base: history.run.facts.quantised_base.clone(),
     };
     let Seat { slot, sharing, claim, mode } = seat;
     let purpose = Purpose::Watch { content: content(run, checkpoint, &source), slot, sharing, claim };

@@ -114,5 +114,5 @@ pub fn missing_tasks<'a>(
     let number = history.position(checkpoint.step) + usize::from(!has_base);
     let is_last = history.run.facts.last_step.is_some_and(|last| checkpoint.step >= last);
     let due = wanted.tasks.iter().filter(move |task| is_last || number.is_multiple_of(task.every));
-    due.filter(|task| history.task_score(checkpoint.id, &task.key).is_none())
+    due.filter(|task| history.task_score(checkpoint.id, &wanted.sets.task_key(&task.key, &history.run.facts)).is_none())
 }

@@ -58,7 +58,8 @@ fn carry_over(history: &mut History, id: CheckpointId, set: &SetRecord, recipes:
         let both = history.loss(key, id).and_then(|old| old.on_shared_text(&new));
         let is_same_number = both.is_some_and(|[old, new]| (old - new).abs() <= SAME_LOSS * new.abs());
         let is_first_result = || history.loss_count(&set.key) == 1;
-        let has_same_settings = || history.samples().keys().any(|&sample| recipes.recipe(sample) == key.recipe);
+        let has_same_settings =
+            || history.samples().keys().any(|&sample| recipes.recipe(sample, &history.run.facts) == key.recipe);
         **key != set.key && (is_same_number || is_first_result() && has_same_settings())
     };
     for from in history.set_keys().filter(is_same_measure).cloned().collect::<Vec<_>>() {

@@ -194,8 +194,10 @@ impl Run {
                 if history.run.conditions.lineage.sets_at_last_save.is_empty() {
                     history.run.conditions.lineage.sets_at_last_save.clone_from(&sets);
                 }
-                let tasks =
-                    prepared.tasks.iter().map(|task| TaskKey { name: task.name.clone(), recipe: task.key.clone() });
+                let tasks = prepared.tasks.iter().map(|task| TaskKey {
+                    name: task.name.clone(),
+                    recipe: prepared.sets.task_key(&task.key, &history.run.facts),
+                });
                 history.set_tasks(tasks.collect());
                 history.run.conditions.group.clone_from(&orders.config.group);
                 history.run.conditions.stall_seconds = orders.config.stall_seconds;

@@ -51,7 +51,7 @@ fn still_readable(job: &Job) -> Result<()> {
 
 pub fn run(job: &Job, threads: usize) -> Result<()> {
     let (settings, started) = (&job.settings, Instant::now());
-    let subject = Subject::open(&job.model.path, &job.model.origin, settings, job.model.part)?;
+    let subject = Subject::open(&job.model.path, &job.model.origin, settings, job.model.part)?.in_run_of(&job.model);
     let (path, base) = subject.paths();
     if let Purpose::Watch { content: known, .. } = job.purpose {
         let tensors = subject.own_tensors()?;
@@ -204,13 +204,14 @@ impl<'a> Prepared<'a> {
         let mut samples = sampling::samples(job, text_field, tokenizer, &emit, &mut progress("sampling"))?;
         let reading = Reading::new(settings, &subject.checkpoint.rows);
         let (mut splits, mut notes, mut row) = (Vec::new(), subject.notes.clone(), Vec::new());
+        notes.extend(subject.base_note(settings));
         for ((split, _), sample) in job.losses().zip(&mut samples) {
             notes.extend(reading.unpair(&split.name, &mut sample.documents));
         }
         let has_pairs = samples.iter().any(|sample| loss::pairs_in(sample).is_ok_and(|pairs| !pairs.is_empty()));
         let reference = if has_pairs { Reference::find(job, subject, &mut notes)? } else { None };
         for ((split, _), sample) in job.losses().zip(&samples) {
-            let (reference, base) = (reference.as_ref(), subject.base_name());
+            let (reference, base) = (reference.as_ref(), &subject.base_identity());
             let mut prepared = loss::Prepared::new(split, sample, tokenizer, &reading, context, reference, base)?;
             if let Some(pairs) = &mut prepared.pairs {
                 pairs.go_on_from(&job.references);

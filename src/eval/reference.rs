@@ -139,8 +139,10 @@ impl Reference {
 fn open(path: &Path, job: &Job) -> Result<Subject> {
     let mut settings = job.settings.clone();
     settings.model_config.take_if(|_| path.join("config.json").exists());
-    let is_in_run = path.ends_with(FROZEN_ADAPTER);
-    Subject::open(path, if is_in_run { &job.model.origin } else { path }, &settings, ModelPart::Whole)
+    if path.ends_with(FROZEN_ADAPTER) {
+        return Ok(Subject::open(path, &job.model.origin, &settings, ModelPart::Whole)?.in_run_of(&job.model));
+    }
+    Subject::open(path, path, &settings, ModelPart::Whole)
 }
 
 /// That of this checkpoint, or for a copy that of any in the run's folder. They are all the same.

@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::config::Settings;
+use crate::config::{BaseQuantisation, Settings};
 use crate::family::{self, Lora, Source, Spec};
 use crate::fault::fault;
-use crate::job::ModelPart;
+use crate::job::{ModelPart, ModelSource};
 use crate::layout::{Checkpoint, Format};
+use crate::record::QuantisedBase;
 use crate::text::{Tokenizer, tokenizer_files};
 use crate::weights::{self, Tensors};
 use crate::{files, hub};
@@ -20,6 +21,9 @@ pub struct Subject {
     /// The model that an adapter applies to.
     base: Option<Checkpoint>,
     part: ModelPart,
+    /// The format of that model's files, if they are quantised.
+    saved_quantised: Option<&'static str>,
+    base_quantisation: BaseQuantisation,
     pub config: Value,
     /// The file that `config` is from, if that is not the checkpoint's own.
     config_file: Option<PathBuf>,
@@ -35,9 +39,6 @@ impl Subject {
         let base = (checkpoint.format == Format::Peft)
             .then(|| Checkpoint::inspect(&find_base(&checkpoint, origin, settings)?))
             .transpose()?;
-        if let Some(base) = &base {
-            notes.push(format!("The adapter is scored on the unquantised base {}; if it was trained as QLoRA, the trainer's losses differ slightly.", base.path.display()));
-        }
         let mut config = base.as_ref().unwrap_or(&checkpoint).config.clone();
         let given = settings.model_config.as_deref().map(files::config_at);
         let config_file = given.or_else(|| checkpoint.borrowed_config(None, settings.base.as_deref()));
@@ -53,7 +54,50 @@ impl Subject {
                 None => config = given,
             }
         }
-        Ok(Self { checkpoint, base, part, config, config_file, notes })
+        let under_adapter =
+            base.as_ref().or((part == ModelPart::Planned && settings.base.is_some()).then_some(&checkpoint));
+        let saved_quantised = under_adapter.and_then(|model| weights::quantisation_of(&weights::open(model).ok()?));
+        // A model that is saved quantised is loaded as it is, whatever its trainer asks for.
+        let base_quantisation = match under_adapter {
+            Some(_) if saved_quantised.is_none() => settings.base_quantisation,
+            _ => BaseQuantisation::None,
+        };
+        Ok(Self { checkpoint, base, part, saved_quantised, base_quantisation, config, config_file, notes })
+    }
+
+    /// Goes by what the run records of its base, since results are filed by that.
+    pub fn in_run_of(mut self, model: &ModelSource) -> Self {
+        self.checkpoint.facts.quantised_base.clone_from(&model.quantised_base);
+        self
+    }
+
+    /// How the base is quantised as it is read.
+    fn quantising(&self) -> Option<QuantisedBase> {
+        self.base_quantisation.given(self.checkpoint.facts.quantised_base.as_ref())
+    }
+
+    /// None where quantisation plays no part.
+    pub fn base_note(&self, settings: &Settings) -> Option<String> {
+        let (path, recorded) = (self.base.as_ref()?.path.display(), &self.checkpoint.facts.quantised_base);
+        Some(match (self.saved_quantised, self.quantising(), recorded) {
+            (Some(format), ..) => {
+                format!("The adapter is scored on the quantised base {path}, which is saved in {format}.")
+            }
+            (None, Some(applied), _) => {
+                let why = match self.base_quantisation {
+                    BaseQuantisation::Auto => "the run records",
+                    _ => "base_quantisation says",
+                };
+                format!("The adapter is scored on a quantised base: {path} in {applied}, as {why}.")
+            }
+            (None, None, Some(recorded)) if settings.scorer.is_some() => format!(
+                "The run was trained on a base quantised by {recorded}. The scorer is given the unquantised {path}, and must quantise it to match."
+            ),
+            (None, None, Some(recorded)) => format!(
+                "The adapter is scored on the unquantised base {path}, as base_quantisation says. It was trained on one quantised by {recorded}, so the trainer's losses differ."
+            ),
+            (None, None, None) => return None,
+        })
     }
 
     /// The model under its adapter, or under the adapters that are to be trained on it.
@@ -75,9 +119,13 @@ impl Subject {
         }
     }
 
-    /// The name under which an adapter knows its base.
-    pub fn base_name(&self) -> &Value {
-        &self.checkpoint.config["base_model_name_or_path"]
+    /// The name under which an adapter knows its base, with how that is quantised if it is.
+    pub fn base_identity(&self) -> Value {
+        let name = &self.checkpoint.config["base_model_name_or_path"];
+        match (self.saved_quantised, self.quantising()) {
+            (None, None) => name.clone(),
+            quantisation => json!([name, quantisation]),
+        }
     }
 
     pub fn spec(&self) -> Result<Spec> {
@@ -92,8 +140,11 @@ impl Subject {
             let built = family::spec(model.format, self.config.clone(), Source::imagined(&self.config));
             return built.with_context(|| model.path.display().to_string());
         }
-        let tensors = weights::open(model)?;
+        let mut tensors = weights::open(model)?;
         let build = || {
+            if let Some(quantising) = self.quantising() {
+                family::quantise_base(&self.config, &mut tensors, &quantising)?;
+            }
             let lora = adapter.map(|tensors| Lora::new(self.checkpoint.config.clone(), tensors)).transpose()?;
             family::spec(model.format, self.config.clone(), Source { tensors, lora, imagined: None })
         };

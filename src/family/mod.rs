@@ -22,6 +22,7 @@ mod nanochat;
 mod nemotron_h;
 mod olmo;
 mod phi3;
+mod quantisation;
 mod qwen;
 mod qwen3_5;
 mod rope;
@@ -35,12 +36,13 @@ use serde_json::Value;
 
 pub use claims::HEAD_BLOCK_ROWS;
 pub use lora::Lora;
+pub use quantisation::quantise_base;
 pub use rope::Rope;
 pub use spec::Spec;
 
 use crate::fault::{fault, refuse};
 use crate::layout::Format;
-use crate::weights::{Dtype, Tensors};
+use crate::weights::{Dtype, Stored, Tensors};
 use config::Config;
 
 /// What a family is built from.
@@ -128,7 +130,7 @@ const FAMILIES: &[(&str, Build)] = &[
 /// These were published with a copy of the code that transformers now has.
 const PUBLISHED_WITH_CODE: &[&str] = &["deepseek_v3", "lfm2_moe", "lfm3", "nemotron_h", "phi3"];
 
-pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
+pub fn spec(format: Format, config: Value, mut source: Source) -> Result<Spec> {
     if !config.is_object() {
         refuse!(
             Unsupported,
@@ -137,15 +139,9 @@ pub fn spec(format: Format, config: Value, source: Source) -> Result<Spec> {
         );
     }
     let config = Config(config);
-    if !config.0["quantization_config"].is_null() {
-        refuse!(
-            Unsupported,
-            "config key quantization_config says that the weights are quantised",
-            advice = "give the unquantised model, with --base for an adapter"
-        );
-    }
+    quantisation::fold(&config, &mut source.tensors)?;
     if let Some(lora) = &source.lora {
-        lora.refuse_unimplemented(!config.0["quantization_config"].is_null())?;
+        lora.refuse_unimplemented(source.tensors.values().any(Stored::is_quantised))?;
     }
     let built = match format {
         Format::NanoGpt => gpt2::nanogpt(&config, source),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::search::{self, Found, Kind, Model};
-use super::{Checkpoint, Format, dcp, deepspeed, fsdp, hf, step_in_name, trainer};
+use super::{Checkpoint, Format, dcp, deepspeed, fsdp, hf, quantisation, step_in_name, trainer};
 use crate::fault::refuse;
 use crate::files;
 
@@ -41,6 +41,9 @@ pub(super) fn inspect(dir: &Path) -> Result<Checkpoint> {
         found.tokenizer_places = places;
     }
     found.facts.adapter = found.format == Format::Peft;
+    if found.facts.adapter {
+        found.facts.quantised_base = quantisation::of_base(&found);
+    }
     trainer::describe(if dir.join(hf::STATE).exists() { dir } else { &folder }, &mut found)?;
     Ok(Checkpoint { path: dir.to_owned(), folder, ..found })
 }

@@ -13,6 +13,7 @@ mod nanochat;
 mod nanogpt;
 mod objective;
 mod python_json;
+mod quantisation;
 mod rows;
 mod search;
 mod stamp;

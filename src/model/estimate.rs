@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::backend::{Backend, Precision, to_host};
+use super::matrix::Matrix;
 use super::{Cache, Model, Pass, Plan, mixer};
 use crate::family::spec::{Layer, Part};
 use crate::family::{HEAD_BLOCK_ROWS, Spec};
@@ -98,7 +99,7 @@ fn timed_layers(spec: &Spec, plan: Plan) -> usize {
     let (mut count, mut bytes) = (0.0, 0);
     let fitting = spec.layers.iter().take_while(|layer| {
         count += layer_parts(layer).map(weights).sum::<f64>();
-        bytes += layer_parts(layer).flat_map(Part::tensors).map(|stored| stored.bytes()).sum::<usize>();
+        bytes += layer_parts(layer).flat_map(Part::tensors).map(|stored| Matrix::bytes(stored, true)).sum::<usize>();
         count <= TIMED_WEIGHTS[0] && bytes <= plan.bytes / 4
     });
     fitting.count().max(1)

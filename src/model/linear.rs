@@ -75,7 +75,7 @@ impl Linear {
     pub fn packed(&self) -> Option<&Arc<Packed>> {
         match &self.weight {
             Matrix::Packed(packed) => Some(packed),
-            Matrix::Plain(_) => None,
+            Matrix::Plain(_) | Matrix::Coded(_) => None,
         }
     }
 }

@@ -100,7 +100,8 @@ impl Plan {
         let pass_tokens = if on_cpu { CPU_PASS_TOKENS } else { GPU_PASS_TOKENS }.max(demand.longest_sequence);
         let waiting_token = waiting_token_bytes(spec);
         let pass_token = waiting_token + working_token_bytes(spec);
-        let working = OVERHEAD_BYTES + adapter::lasting_bytes(spec) + pass_tokens * pass_token;
+        let widening = spec.parts().flat_map(Part::tensors).map(|stored| Matrix::working_bytes(stored, on_cpu)).max();
+        let working = OVERHEAD_BYTES + widening.unwrap_or(0) + adapter::lasting_bytes(spec) + pass_tokens * pass_token;
         let state = StateSize::of(spec);
         let all_states = state.bytes(demand.generated_sequences, demand.generated_tokens);
         let one_state =

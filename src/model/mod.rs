@@ -4,6 +4,7 @@ mod adapter;
 mod attend;
 mod backend;
 mod batch;
+mod coded;
 mod cpu;
 pub mod device;
 mod embedding;

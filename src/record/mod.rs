@@ -5,6 +5,7 @@ mod generation;
 mod identity;
 mod objective;
 mod preference;
+mod quantisation;
 mod sample;
 mod stages;
 mod task;
@@ -22,6 +23,7 @@ pub use identity::{
 };
 pub use objective::{Caveat, Method, Objective, Quantity};
 pub use preference::{Divergence, DpoLoss, LossType, PairNats, PairScore, Preference, ReferenceScores};
+pub use quantisation::{FourBit, FourBitKind, QuantisedBase};
 pub use sample::*;
 pub use stages::{Slice, Sliced, Slicing, Stage, reals};
 pub use task::{Baseline, Measure, Measures, Outcome, Question, TaskFigures, TaskResult};
@@ -215,6 +217,8 @@ pub struct Facts {
     pub own_val: Option<AnyPath>,
     /// Whether the checkpoints are adapters, whose base is scored as step 0.
     pub adapter: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantised_base: Option<QuantisedBase>,
     /// Whether the trainer says that this stage tunes for chat.
     pub chat_tuned: bool,
     pub objective: Objective,

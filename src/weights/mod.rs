@@ -3,6 +3,7 @@
 
 mod dcp;
 mod identity;
+mod quantised;
 mod safetensors;
 mod stored;
 mod torch;
@@ -13,6 +14,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 pub use identity::{architecture, content_hash, content_hash_on_this_thread, fingerprint};
+pub use quantised::{Alphabet, CodedRows, Codes, Coding, fold, quantisation_of, quantised_on_reading};
 pub use stored::{Dtype, Stored};
 
 use crate::fault::refuse;

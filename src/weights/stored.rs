@@ -3,10 +3,12 @@
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use half::{bf16, f16};
 
+use super::quantised::Quantised;
 use crate::fault::refuse;
 use crate::files;
 
@@ -23,6 +25,16 @@ pub enum Dtype {
 }
 
 impl Dtype {
+    /// By PyTorch's name for it.
+    pub fn of_torch(name: &str) -> Option<Self> {
+        match name {
+            "float32" => Some(Self::F32),
+            "float16" => Some(Self::F16),
+            "bfloat16" => Some(Self::Bf16),
+            _ => None,
+        }
+    }
+
     pub fn width(&self) -> usize {
         match self {
             Self::F32 => 4,
@@ -41,6 +53,17 @@ impl Dtype {
             Self::Other(name, _) => unreachable!("{name} weights are refused before they are read"),
         }
     }
+
+    /// The reverse, each to the nearest value of this type.
+    pub(super) fn narrow(&self, values: &[f32]) -> Vec<u8> {
+        let halves = |bits: fn(f32) -> [u8; 2]| values.iter().map(move |&value| bits(value));
+        match self {
+            Self::F32 => bytemuck::cast_slice(values).to_vec(),
+            Self::F16 => halves(|value| f16::from_f32(value).to_le_bytes()).collect::<Vec<_>>().into_flattened(),
+            Self::Bf16 => halves(|value| bf16::from_f32(value).to_le_bytes()).collect::<Vec<_>>().into_flattened(),
+            Self::Other(name, _) => unreachable!("nothing is converted to {name}"),
+        }
+    }
 }
 
 /// A box of a tensor's values. Most tensors are one; a distributed checkpoint has one for each rank.
@@ -55,6 +78,8 @@ pub(super) struct Chunk {
     pub strides: Vec<usize>,
     /// The type on disk, if it is not the tensor's. The tensor's is then f32.
     pub widened_from: Option<Dtype>,
+    /// With it, the values are in no file, and `byte_offset` counts within what this stands for.
+    pub quantised: Option<Arc<Quantised>>,
 }
 
 impl Chunk {
@@ -66,6 +91,19 @@ impl Chunk {
             shape: shape.to_vec(),
             strides: row_major(shape),
             widened_from: None,
+            quantised: None,
+        }
+    }
+
+    pub fn is_in_order(&self) -> bool {
+        self.strides == row_major(&self.shape)
+    }
+
+    /// From its first value on, as they lie.
+    fn read(&self, dtype: &Dtype, buffer: &mut [u8]) -> Result<()> {
+        match &self.quantised {
+            Some(quantised) => quantised.read_at(dtype, self.byte_offset, buffer),
+            None => read_at(&self.file, self.byte_offset, buffer),
         }
     }
 
@@ -136,8 +174,13 @@ impl Stored {
         self.shape.iter().product()
     }
 
+    /// As it is read. One that is quantised takes less on disk.
     pub fn bytes(&self) -> usize {
         self.elements() * self.dtype.width()
+    }
+
+    pub fn is_quantised(&self) -> bool {
+        self.chunks.iter().any(|chunk| chunk.quantised.is_some())
     }
 
     fn rows(&self) -> usize {
@@ -147,7 +190,7 @@ impl Stored {
     /// The first axis in ranges that are cheap to read, each a multiple of `unit` rows but the last.
     pub fn row_blocks(&self, unit: usize) -> Vec<Range<usize>> {
         let rows = if self.elements() == 0 { 0 } else { self.rows() };
-        let in_order = self.chunks.iter().all(|chunk| chunk.strides == row_major(&chunk.shape));
+        let in_order = self.chunks.iter().all(Chunk::is_in_order);
         let per_block = if in_order { BLOCK_BYTES / (self.bytes() / rows.max(1)).max(1) } else { rows };
         let step = per_block.max(1).next_multiple_of(unit);
         (0..rows).step_by(step).map(|start| start..rows.min(start + step)).collect()
@@ -173,14 +216,14 @@ impl Stored {
             let length = extent * width;
             if let Some(dtype) = &chunk.widened_from {
                 let mut source = vec![0; extent * dtype.width()];
-                read_at(&chunk.file, chunk.byte_offset, &mut source)?;
+                chunk.read(dtype, &mut source)?;
                 let widened = dtype.widen(&source);
                 copy_box(&chunk.shape, width, (bytemuck::cast_slice(&widened), &chunk.strides), (target, &strides));
-            } else if chunk.strides == strides && chunk.strides == row_major(&chunk.shape) {
-                read_at(&chunk.file, chunk.byte_offset, &mut target[..length])?;
+            } else if chunk.strides == strides && chunk.is_in_order() {
+                chunk.read(&self.dtype, &mut target[..length])?;
             } else {
                 let mut source = vec![0; length];
-                read_at(&chunk.file, chunk.byte_offset, &mut source)?;
+                chunk.read(&self.dtype, &mut source)?;
                 copy_box(&chunk.shape, width, (&source, &chunk.strides), (target, &strides));
             }
         }
@@ -203,6 +246,19 @@ impl Stored {
             }
         }
         entry
+    }
+
+    /// With its last two axes swapped, if it has two.
+    pub fn transposed(&self) -> Self {
+        let mut turned = self.clone();
+        let of_chunks =
+            turned.chunks.iter_mut().flat_map(|chunk| [&mut chunk.origin, &mut chunk.shape, &mut chunk.strides]);
+        for axes in of_chunks.chain([&mut turned.shape]) {
+            if let [.., rows, columns] = &mut axes[..] {
+                std::mem::swap(rows, columns);
+            }
+        }
+        turned
     }
 
     /// With row `places[i]` replaced by row `i` of `rows`. Both are of floats, and their rows are alike.
@@ -242,7 +298,7 @@ impl Stored {
     }
 }
 
-fn read_at(path: &Path, offset: u64, buffer: &mut [u8]) -> Result<()> {
+pub(super) fn read_at(path: &Path, offset: u64, buffer: &mut [u8]) -> Result<()> {
     match files::open(path)?.read_exact_at(buffer, offset) {
         Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
             refuse!(

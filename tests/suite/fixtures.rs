@@ -15,7 +15,7 @@ use crate::support::*;
 const TOLERANCE: f64 = 1e-4;
 
 /// The loss of each token of a text, through the library.
-fn token_losses(
+pub fn token_losses(
     checkpoint: &Path,
     section: &Section,
     text: &str,
@@ -157,6 +157,7 @@ fixtures! {
     lfm3: "hf-lfm3",
     nemotron_h: "hf-nemotron-h",
     granite4: "hf-granite4",
+    llama_in_four_bits: "hf-llama-nf4",
     lora: "hf-lora",
     lora_on_a_wrapped_hybrid: "hf-lora-qwen3-5",
     dora: "hf-lora-dora",

@@ -17,6 +17,7 @@ mod keeping;
 mod models;
 mod objectives;
 mod processes;
+mod quantised;
 mod rows;
 mod score;
 mod service;

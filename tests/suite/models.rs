@@ -33,7 +33,7 @@ fn an_adapters_base_is_found_and_scored_as_step_zero() {
     let run = scene.once("out --val val.jsonl --prompts @prompts.txt");
     assert_close(&at(&run, 0)["splits"]["val"]["loss"], expected_loss("hf-qwen3"));
     assert_close(&at(&run, 50)["splits"]["val"]["loss"], expected_loss("hf-lora"));
-    assert_has(run["notes"].to_string(), "unquantised base");
+    assert!(!run["notes"].to_string().contains("quantised"), "{run}");
     scene.once("out --val val.jsonl --prompts @prompts.txt");
     assert_eq!((scene.count("curve"), scene.count("sheet WHERE step = 0")), (3, 6));
 }

@@ -1,4 +1,4 @@
-//! Multiplying by a weight matrix that is rearranged once, as it is read, and stays in its stored type.
+//! Multiplying by a weight matrix that is rearranged once, as it is read, and stays in its stored type or codes.
 //! General libraries rearrange the weights on every call, which is most of the cost of a few-row multiply.
 
 use std::cell::RefCell;
@@ -10,11 +10,12 @@ use half::slice::HalfFloatSliceExt;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
+use super::codes::{Layout, WORD_BYTES};
 use super::kernel::{ROWS, Tile, WIDE_ROWS, most_rows, panel_width};
 use super::{ARCH, Rows, Shared, math, pairs};
 use crate::family::spec::Activation;
 use crate::model::Precision;
-use crate::weights::{Dtype, Stored};
+use crate::weights::{CodedRows, Dtype, Stored};
 
 /// Values of a panel that are used at once: they stay in the first-level cache.
 const PANEL_BLOCK_VALUES: usize = 4096;
@@ -30,6 +31,8 @@ const CACHE_LINE: usize = 64;
 /// Weights as `[panel][input][column]`, the last panel padded with zeros.
 pub struct Packed {
     pub dtype: Dtype,
+    /// With it, the panels hold codes and scales, and `dtype` is what those stand for.
+    codes: Option<Layout>,
     pub inputs: usize,
     pub outputs: usize,
     buffer: Vec<u8>,
@@ -42,21 +45,55 @@ impl Packed {
         outputs.next_multiple_of(panel_width()) * inputs * dtype.width()
     }
 
-    fn zeroed(dtype: Dtype, inputs: usize, outputs: usize) -> Self {
-        let length = Self::length(&dtype, inputs, outputs);
-        let buffer = vec![0; length + CACHE_LINE];
-        let start = buffer.as_ptr().align_offset(CACHE_LINE);
-        Self { dtype, inputs, outputs, buffer, used: start..start + length }
+    fn zeroed(dtype: Dtype, codes: Option<Layout>, inputs: usize, outputs: usize) -> Self {
+        let mut packed = Self { dtype, codes, inputs, outputs, buffer: Vec::new(), used: 0..0 };
+        let length = outputs.div_ceil(panel_width()) * packed.panel_bytes();
+        packed.buffer = vec![0; length + CACHE_LINE];
+        let start = packed.buffer.as_ptr().align_offset(CACHE_LINE);
+        Self { used: start..start + length, ..packed }
+    }
+
+    /// What the weights of one output take, as far as this input.
+    #[inline(always)]
+    fn bytes_before(&self, input: usize) -> usize {
+        match &self.codes {
+            Some(layout) => layout.bytes(input),
+            None => input * self.dtype.width(),
+        }
     }
 
     fn panel_bytes(&self) -> usize {
-        panel_width() * self.inputs * self.dtype.width()
+        panel_width() * self.bytes_before(self.inputs)
+    }
+
+    pub fn bytes_as_codes(matrix: &CodedRows) -> usize {
+        matrix.rows * Layout::of(matrix).bytes(matrix.columns)
+    }
+
+    fn read_codes(dtype: Dtype, matrix: &CodedRows) -> Result<Self> {
+        let (layout, inputs) = (Layout::of(matrix), matrix.columns);
+        let mut packed = Self::zeroed(dtype, Some(layout.clone()), inputs, matrix.rows);
+        let (columns, panel_bytes) = (panel_width(), packed.panel_bytes());
+        let blocks = matrix.row_blocks(columns)?;
+        let parts = packed.buffer[packed.used.clone()].par_chunks_mut(blocks[0].len().div_ceil(columns) * panel_bytes);
+        parts.zip(blocks).try_for_each(|(panels, rows)| {
+            let rows = layout.rows(&matrix.read(rows)?, inputs);
+            for (panel, rows) in panels.chunks_mut(panel_bytes).zip(rows.chunks(panel_bytes)) {
+                interleave::<WORD_BYTES>(rows, panel, layout.bytes(inputs) / WORD_BYTES, columns);
+            }
+            anyhow::Ok(())
+        })?;
+        Ok(packed)
     }
 
     /// `weight` is `[outputs, inputs]`, or the reverse if `transposed`.
     pub fn read(weight: &Stored, transposed: bool) -> Result<Self> {
+        let outputs_first = if transposed { weight.transposed() } else { weight.clone() };
+        if let Some(matrix) = outputs_first.coded_rows() {
+            return Self::read_codes(weight.dtype.clone(), &matrix);
+        }
         let (inputs, outputs) = (weight.shape[usize::from(!transposed)], weight.shape[usize::from(transposed)]);
-        let mut packed = Self::zeroed(weight.dtype.clone(), inputs, outputs);
+        let mut packed = Self::zeroed(weight.dtype.clone(), None, inputs, outputs);
         let (columns, size, panel_bytes) = (panel_width(), weight.dtype.width(), packed.panel_bytes());
         let panels = &mut packed.buffer[packed.used.clone()];
         if transposed {
@@ -88,7 +125,7 @@ impl Packed {
 
     /// From `[outputs, inputs]` floats that are in memory.
     pub fn of(dtype: &Dtype, values: &[u8], inputs: usize) -> Self {
-        let mut packed = Self::zeroed(dtype.clone(), inputs, values.len() / dtype.width() / inputs);
+        let mut packed = Self::zeroed(dtype.clone(), None, inputs, values.len() / dtype.width() / inputs);
         let (panel_bytes, interleave) =
             (packed.panel_bytes(), if dtype.width() == 4 { interleave::<4> } else { interleave::<2> });
         for (panel, rows) in packed.buffer[packed.used.clone()].chunks_mut(panel_bytes).zip(values.chunks(panel_bytes))
@@ -100,13 +137,16 @@ impl Packed {
 
     /// The weights of one output: a token's embedding, when the head is tied to the table.
     pub fn row(&self, output: usize) -> Vec<f32> {
-        let (columns, size) = (panel_width(), self.dtype.width());
+        let (columns, size) = (panel_width(), if self.codes.is_some() { WORD_BYTES } else { self.dtype.width() });
         let panel = &self.buffer[self.used.start + output / columns * self.panel_bytes()..][..self.panel_bytes()];
-        let mut bytes = Vec::with_capacity(self.inputs * size);
+        let mut bytes = Vec::with_capacity(self.bytes_before(self.inputs));
         for line in panel.chunks(columns * size) {
             bytes.extend_from_slice(&line[output % columns * size..][..size]);
         }
-        self.dtype.widen(&bytes)
+        match &self.codes {
+            Some(layout) => layout.widen_row(&bytes, self.inputs),
+            None => self.dtype.widen(&bytes),
+        }
     }
 
     /// `activation(x · Wᵀ + bias)`. In bf16, both factors are rounded to that first.
@@ -229,7 +269,7 @@ impl<const PAIRS: bool> WithSimd for Task<'_, PAIRS> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let (weights, rows, columns) = (self.weights, self.rows, self.columns);
-        let (width, size) = (2 * S::F32_LANES, weights.dtype.width());
+        let width = 2 * S::F32_LANES;
         let panels = columns.start / width..columns.end.div_ceil(width);
         // The odd number of cache lines keeps a tile's rows from competing for one cache set.
         let stride = (panels.len() * width).next_multiple_of(32) + 16;
@@ -239,9 +279,10 @@ impl<const PAIRS: bool> WithSimd for Task<'_, PAIRS> {
 
         let in_value = 1 + usize::from(PAIRS);
         let (block_depth, all) = (in_value * PANEL_BLOCK_VALUES / width, &weights.buffer[weights.used.clone()]);
+        let output_bytes = weights.bytes_before(weights.inputs);
         let block = |panel: usize, start: usize| {
             let end = weights.inputs.min(start + block_depth);
-            let line = |input: usize| (panel * weights.inputs + input) * width * size;
+            let line = |input: usize| (panel * output_bytes + weights.bytes_before(input)) * width;
             all.get(line(start)..line(end)).unwrap_or(&all[..0])
         };
         let tile_count = rows.len().div_ceil(self.height);
@@ -255,10 +296,11 @@ impl<const PAIRS: bool> WithSimd for Task<'_, PAIRS> {
         for turn in 0..depths * panels.len() {
             let ((panel, start), (next_panel, next_start)) = (place(turn), place(turn + 1));
             let (stored, next) = (block(panel, start), block(next_panel, next_start));
+            let depth = block_depth.min(weights.inputs - start);
             let values = if PAIRS {
-                pair(&weights.dtype, stored, width, converted)
+                weights.pair(simd, stored, depth, converted)
             } else {
-                widen(&weights.dtype, stored, converted)
+                weights.widen(simd, stored, converted)
             };
             let (share, first_tile) = (next.len() / tile_count, rows.start / self.height);
             for tile in 0..tile_count {
@@ -266,7 +308,7 @@ impl<const PAIRS: bool> WithSimd for Task<'_, PAIRS> {
                     (tile * self.height, (first_tile + tile) * weights.inputs.div_ceil(in_value) + start / in_value);
                 Tile {
                     rows: self.height.min(rows.len() - top),
-                    depth: values.len() / width,
+                    depth: depth.div_ceil(in_value),
                     left: &self.tiles[line * most_rows(width)..],
                     left_row_stride: 1,
                     left_depth_stride: most_rows(width),
@@ -297,35 +339,45 @@ impl<const PAIRS: bool> WithSimd for Task<'_, PAIRS> {
     }
 }
 
-#[inline(always)]
-fn widen<'a>(dtype: &Dtype, bytes: &'a [u8], scratch: &'a mut [f32]) -> &'a [f32] {
-    if *dtype == Dtype::F32 {
-        return bytemuck::cast_slice(bytes);
-    }
-    let scratch = &mut scratch[..bytes.len() / 2];
-    if *dtype == Dtype::F16 {
-        bytemuck::cast_slice::<_, half::f16>(bytes).convert_to_f32_slice(scratch);
-    } else {
-        for (wide, &bits) in scratch.iter_mut().zip(bytemuck::cast_slice::<_, u16>(bytes)) {
-            *wide = f32::from_bits(u32::from(bits) << 16);
+impl Packed {
+    /// The weights of a block of a panel. There may be more than were stored: codes are padded.
+    #[inline(always)]
+    fn widen<'a, S: Simd>(&self, simd: S, bytes: &'a [u8], scratch: &'a mut [f32]) -> &'a [f32] {
+        match (&self.codes, &self.dtype) {
+            (Some(layout), _) => layout.widen::<S, 2>(simd, bytes, scratch),
+            (None, Dtype::F32) => return bytemuck::cast_slice(bytes),
+            (None, Dtype::F16) => {
+                bytemuck::cast_slice::<_, half::f16>(bytes).convert_to_f32_slice(&mut scratch[..bytes.len() / 2]);
+            }
+            (None, _) => {
+                for (wide, &bits) in scratch.iter_mut().zip(bytemuck::cast_slice::<_, u16>(bytes)) {
+                    *wide = f32::from_bits(u32::from(bits) << 16);
+                }
+            }
         }
+        scratch
     }
-    scratch
-}
 
-#[inline(always)]
-fn pair<'a>(dtype: &Dtype, bytes: &[u8], width: usize, scratch: &'a mut [f32]) -> &'a [f32] {
-    let (out, widened) = scratch.split_at_mut(PANEL_BLOCK_VALUES);
-    if *dtype == Dtype::Bf16 {
-        pairs::of_lines(
-            bytemuck::cast_slice(bytes),
-            width,
-            out,
-            #[inline(always)]
-            |a: u16, b| f32::from_bits(u32::from(a) | u32::from(b) << 16),
-        );
-    } else {
-        pairs::of_lines(widen(dtype, bytes, widened), width, out, pairs::of);
+    /// The same as pairs, for a block of so many inputs.
+    #[inline(always)]
+    fn pair<'a, S: Simd>(&self, simd: S, bytes: &[u8], depth: usize, scratch: &'a mut [f32]) -> &'a [f32] {
+        let (width, (out, widened)) = (2 * S::F32_LANES, scratch.split_at_mut(PANEL_BLOCK_VALUES));
+        if self.codes.is_none() && self.dtype == Dtype::Bf16 {
+            pairs::of_lines(
+                bytemuck::cast_slice(bytes),
+                width,
+                out,
+                #[inline(always)]
+                |a: u16, b| f32::from_bits(u32::from(a) | u32::from(b) << 16),
+            );
+            return out;
+        }
+        let weights = &self.widen(simd, bytes, widened)[..depth * width];
+        if self.dtype == Dtype::Bf16 {
+            pairs::of_lines(weights, width, out, pairs::of_exact);
+        } else {
+            pairs::of_lines(weights, width, out, pairs::of);
+        }
+        out
     }
-    &out[..(bytes.len() / dtype.width() / width).div_ceil(2) * width]
 }

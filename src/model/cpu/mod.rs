@@ -2,6 +2,7 @@
 //! widest vectors that the CPU has, and is tested against the plain operation.
 
 pub mod attention;
+mod codes;
 pub mod convolve;
 mod kernel;
 mod math;

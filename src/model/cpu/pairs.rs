@@ -31,6 +31,12 @@ pub fn of(first: f32, second: f32) -> f32 {
     f32::from_bits(rounded(first) >> 16 | rounded(second) & 0xffff_0000)
 }
 
+/// For two that are bf16 numbers already.
+#[inline(always)]
+pub fn of_exact(first: f32, second: f32) -> f32 {
+    f32::from_bits(first.to_bits() >> 16 | second.to_bits() & 0xffff_0000)
+}
+
 /// As many as `out` has room for. A last value without a partner is paired with zero.
 #[inline(always)]
 pub fn of_neighbours(values: &[f32], out: &mut [f32]) {
