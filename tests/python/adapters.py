@@ -23,7 +23,8 @@ MAMBA_OUTPUTS = {"falcon_h1": "out_proj", "nemotron_h": "out_proj"}
 
 def load(folder, **changes):
     architecture = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
-    return architecture.from_pretrained(folder, dtype=torch.float32, ignore_mismatched_sizes=True, **changes)
+    model = architecture.from_pretrained(folder, dtype=torch.float32, ignore_mismatched_sizes=True, **changes)
+    return model.dequantize(dtype=torch.float32) if getattr(model, "is_quantized", False) else model
 
 
 def stacks(model):

@@ -74,7 +74,7 @@ fn random_adapters_match_peft(count: usize, bases: &str, device: DeviceChoice) {
 #[test]
 #[ignore = "needs torch, transformers and peft"]
 fn random_adapters_on_dense_models_match_peft() {
-    random_adapters_match_peft(4, "qwen3 gpt2 gpt-neox phi3 gemma3 gemma4 ministral3", DeviceChoice::Cpu);
+    random_adapters_match_peft(4, "qwen3 gpt2 gpt-neox phi3 gemma3 gemma4 ministral3 llama-nf4", DeviceChoice::Cpu);
 }
 
 #[test]
