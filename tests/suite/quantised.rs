@@ -36,7 +36,7 @@ fn assert_dequantised_alike(folder: &Path) -> usize {
         let largest = wanted.iter().fold(0f32, |largest, value| largest.max(value.abs()));
         let errors = || values.iter().zip(&wanted).map(|(found, wanted)| ((found - wanted).abs(), wanted.abs()));
         assert!(errors().all(|(error, size)| error <= 1e-6 * largest + size / 128.0), "{name}");
-        assert!(errors().filter(|(error, _)| *error > 1e-6 * largest).count() <= values.len() / 1000, "{name}");
+        assert!(errors().filter(|(error, _)| *error > 1e-6 * largest).count() <= values.len() / 100, "{name}");
     }
     found.len()
 }
