@@ -37,9 +37,11 @@ pub(super) fn decoder_config(config: &Config) -> Result<Config> {
     if !["lfm2_vl", "lfm3_vl", "mistral3"].contains(&model_type.as_str()) || text.0["model_type"].is_null() {
         text.0["model_type"] = decoder.into();
     }
-    // Older configs say so in the decoder's part alone.
+    // Older configs say so in the decoder's part alone, LFM's under another name.
+    let mut text = text.with_alias("tie_embedding", "tie_word_embeddings");
     let tied =
         config.optional("tie_word_embeddings")?.unwrap_or(tied_by_default) || text.flag("tie_word_embeddings")?;
+    text.0["tie_embedding"] = tied.into();
     text.0["tie_word_embeddings"] = tied.into();
     // This wrapper's head never applies the cap.
     if model_type == "gemma3" {

@@ -48,6 +48,10 @@ def write(d, given, container, folder):
     auto = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
     model = auto.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(given)))
     files.shake(model.state_dict())
+    # Gemma 4 does not scale its scores. With gains near 1, a rounding of its weights moves PyTorch's losses by 1e-3.
+    for name, gain in model.state_dict().items():
+        if given["model_type"].startswith("gemma4") and name.endswith("q_norm.weight"):
+            gain *= 0.3
     model.to(d.one(torch.float32, torch.bfloat16, torch.float16))
     if container == "published":
         model.save_pretrained(folder)
