@@ -52,6 +52,9 @@ def write(d, given, container, folder):
     for name, gain in model.state_dict().items():
         if given["model_type"].startswith("gemma4") and name.endswith("q_norm.weight"):
             gain *= 0.3
+        # Its router shrinks its input, which would leave every expert in a near tie.
+        if name.endswith("router.scale"):
+            gain *= len(gain) ** 0.5
     model.to(d.one(torch.float32, torch.bfloat16, torch.float16))
     if container == "published":
         model.save_pretrained(folder)
