@@ -128,21 +128,27 @@ class Bench:
             [self.options.work / "peer_llama", self.folder / "model.gguf", self.options.threads], "\n".join(lines)
         )
 
+    def peers(self) -> list[str]:
+        return [peer for peer in self.options.peers if peer != "llama.cpp" or (self.folder / "model.gguf").exists()]
+
+    def check_losses(self, ours: Run, peer: str, theirs: Run) -> None:
+        for part, figures in ours.printed["splits"].items():
+            loss = theirs.printed[f"{part}_nats"] / figures["tokens"]
+            # PyTorch's bf16 also rounds the logits, which moves GPT-2's loss by over 1%.
+            is_rounded = self.machine.dtype == "bfloat16" and peer in ("transformers", "lm_eval")
+            assert abs(loss / figures["loss"] - 1) < (5e-2 if is_rounded else 1e-3), (
+                f"{peer} gives {loss}, and stepwatch {figures['loss']}"
+            )
+
     def race(self, parts: dict[str, Path], alone: str | None) -> tuple[Run, Run, dict[str, Run]]:
         """stepwatch on all the parts and on one `alone`, and each peer on all; each program's best of the rounds."""
-        peers = [peer for peer in self.options.peers if peer != "llama.cpp" or (self.folder / "model.gguf").exists()]
+        peers = self.peers()
         runs: dict[str, list[Run]] = {name: [] for name in ["whole", "alone", *peers]}
         for _ in range(self.options.rounds):
             runs["whole"].append(ours := self.stepwatch(parts))
             for peer in peers:
                 runs[peer].append(theirs := self.peer(peer, parts))
-                for part, figures in ours.printed["splits"].items():
-                    loss = theirs.printed[f"{part}_nats"] / figures["tokens"]
-                    # PyTorch's bf16 also rounds the logits, which moves GPT-2's loss by over 1%.
-                    is_rounded = self.machine.dtype == "bfloat16" and peer in ("transformers", "lm_eval")
-                    assert abs(loss / figures["loss"] - 1) < (5e-2 if is_rounded else 1e-3), (
-                        f"{peer} gives {loss}, and stepwatch {figures['loss']}"
-                    )
+                self.check_losses(ours, peer, theirs)
             runs["alone"].append(self.stepwatch({alone: parts[alone]}) if alone else ours)
         best = {name: min(each, key=lambda run: run.seconds) for name, each in runs.items()}
         return best.pop("whole"), best.pop("alone"), best
@@ -161,6 +167,18 @@ class Bench:
         )
         ratio, share = f"{rival / ours:.2f}×" if rival else "", f"{least / ours:.0%}" if least else ""
         print("|", " | ".join([self.name, what, *cells, ratio, share]), "|", flush=True)
+
+    def apart(self, parts: dict[str, Path]) -> None:
+        """Scoring and generation, each alone, from one run of each peer. It is the quickest way to both."""
+        peers = {peer: self.peer(peer, parts) for peer in self.peers()}
+        for part, what in [("val", f"scoring {self.options.sample_kib} KiB"), ("prompts", "generation alone")]:
+            ours = self.stepwatch({part: parts[part]})
+            for peer, theirs in peers.items():
+                self.check_losses(ours, peer, theirs)
+            seconds = {peer: run.printed[part] for peer, run in peers.items()}
+            self.row(what, ours.seconds, seconds, self.least_seconds({part: parts[part]}))
+        megabytes = {peer: run.peak_bytes / 1e6 for peer, run in peers.items()}
+        self.row("peak memory", ours.peak_bytes / 1e6, megabytes, unit="MB")
 
     def run(self, text: str) -> None:
         work, size = self.options.work, self.options.sample_kib
@@ -200,6 +218,8 @@ class Bench:
                 {p: r.printed["val"] for p, r in peers.items()},
                 self.least_seconds(parts),
             )
+        if "apart" in self.options.rows:
+            self.apart({"val": long, "prompts": prompts})
         if "streamed" in self.options.rows:
             whole, limited = (self.stepwatch({"val": long}, *limit) for limit in ([], ["--memory-limit", "2GiB"]))
             assert abs(whole.printed["splits"]["val"]["loss"] / limited.printed["splits"]["val"]["loss"] - 1) < 1e-6
@@ -223,8 +243,8 @@ def main() -> None:
     parser.add_argument(
         "--models", nargs="+", default=["gpt2", "llama-10m", "nanochat-d4", "qwen-0.5b"], help="see shapes.py"
     )
-    parser.add_argument("--peers", nargs="*", default=["transformers", "lm_eval", "llama.cpp"])
-    parser.add_argument("--rows", nargs="+", default=["small", "default", "short"], help="also streamed")
+    parser.add_argument("--peers", nargs="*", default=[IN_F32, "transformers", "lm_eval", "llama.cpp"])
+    parser.add_argument("--rows", nargs="+", default=["small", "default", "short"], help="also apart and streamed")
     parser.add_argument("--sample-kib", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -235,8 +255,8 @@ def main() -> None:
         flags = f"-O3 -march=native -ffast-math -fopenmp -I{options.llama}/include -L{options.llama}/lib -Wl,-rpath,{options.llama}/lib -lllama"
         subprocess.run(["g++", HERE / "peer_llama.cpp", "-o", options.work / "peer_llama", *flags.split()], check=True)
     machine = Machine(options.threads)
-    if machine.dtype != "float32" and "transformers" in options.peers:
-        options.peers.insert(0, IN_F32)
+    if machine.dtype == "float32" and {IN_F32, "transformers"} <= set(options.peers):
+        options.peers.remove(IN_F32)
     print(
         f"{machine.name}: {machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.0f} GB/s; PyTorch in {machine.dtype}\n"
     )

@@ -100,73 +100,81 @@ fn matches_pytorch(folder: &Path, expected: &Value, device: DeviceChoice) {
     }
 }
 
+fn fixture_matches(name: &str, device: DeviceChoice) {
+    matches_pytorch(&fixture(name), &read_json(fixture(name).join("expected.json")), device);
+}
+
 macro_rules! fixtures {
-    ($($name:ident: $folder:literal,)+) => {
+    (on_both { $($name:ident: $folder:literal,)+ } on_the_cpu { $($other:ident: $its_folder:literal,)+ }) => {
         mod cpu {
             use super::*;
-            $(#[test] fn $name() {
-                matches_pytorch(&fixture($folder), &read_json(fixture($folder).join("expected.json")), DeviceChoice::Cpu);
-            })+
+            $(#[test] fn $name() { fixture_matches($folder, DeviceChoice::Cpu) })+
+            $(#[test] fn $other() { fixture_matches($its_folder, DeviceChoice::Cpu) })+
         }
         mod wgpu {
             use super::*;
             $(#[test] #[ignore = "needs a Vulkan driver"] fn $name() {
-                matches_pytorch(&fixture($folder), &read_json(fixture($folder).join("expected.json")), DeviceChoice::Gpu(None));
+                fixture_matches($folder, DeviceChoice::Gpu(None));
             })+
         }
     };
 }
 
+// A software driver is slow, so wgpu gets only enough of them to have every block.
 fixtures! {
-    gpt2: "hf-gpt2",
-    llama: "hf-llama",
-    qwen2: "hf-qwen2",
-    qwen3: "hf-qwen3",
-    nanogpt: "nanogpt-char",
-    nanogpt_compiled_with_biases: "nanogpt-char-compiled-bias",
-    nanochat: "nanochat-head",
-    first_nanochat: "nanochat-2025-10",
-    nanochat_with_windows: "nanochat-2026-01-11",
-    nanochat_with_value_embeddings: "nanochat-2026-01-18",
-    nanochat_with_bigrams: "nanochat-2026-01-27",
-    nanochat_with_narrow_gates: "nanochat-2026-03-09",
-    mistral: "hf-mistral",
-    gpt_neox: "hf-gpt-neox",
-    gemma3: "hf-gemma3",
-    olmo2: "hf-olmo2",
-    phi3: "hf-phi3",
-    smollm3: "hf-smollm3",
-    qwen3_moe: "hf-qwen3-moe",
-    qwen3_vl: "hf-qwen3-vl",
-    gemma2: "hf-gemma2",
-    gemma4: "hf-gemma4",
-    gemma4_moe: "hf-gemma4-moe",
-    gemma4_unified: "hf-gemma4-unified",
-    gpt_oss: "hf-gpt-oss",
-    ministral3: "hf-ministral3",
-    mixtral: "hf-mixtral",
-    deepseek_v3: "hf-deepseek-v3",
-    glm4_moe: "hf-glm4-moe",
-    glm4_moe_lite: "hf-glm4-moe-lite",
-    muse_glimmer: "hf-muse-glimmer",
-    olmo3: "hf-olmo3",
-    qwen3_5: "hf-qwen3-5",
-    qwen3_5_moe: "hf-qwen3-5-moe",
-    qwen3_next: "hf-qwen3-next",
-    lfm2: "hf-lfm2",
-    lfm3: "hf-lfm3",
-    nemotron_h: "hf-nemotron-h",
-    granite4: "hf-granite4",
-    llama_in_four_bits: "hf-llama-nf4",
-    lora: "hf-lora",
-    lora_on_a_wrapped_hybrid: "hf-lora-qwen3-5",
-    dora: "hf-lora-dora",
-    lora_on_embeddings: "hf-lora-embeddings",
-    lora_on_experts: "hf-lora-experts",
-    lora_on_all_of_a_moe: "hf-lora-all-linear-moe",
-    lora_with_trainable_tokens: "hf-lora-tokens",
-    lightning: "lightning",
-    distributed_checkpoint: "torch-dcp",
+    on_both {
+        gpt2: "hf-gpt2",
+        llama: "hf-llama",
+        nanochat: "nanochat-head",
+        nanochat_with_bigrams: "nanochat-2026-01-27",
+        gpt_neox: "hf-gpt-neox",
+        olmo2: "hf-olmo2",
+        phi3: "hf-phi3",
+        gemma2: "hf-gemma2",
+        gemma4: "hf-gemma4",
+        gemma4_moe: "hf-gemma4-moe",
+        gpt_oss: "hf-gpt-oss",
+        ministral3: "hf-ministral3",
+        deepseek_v3: "hf-deepseek-v3",
+        muse_glimmer: "hf-muse-glimmer",
+        qwen3_next: "hf-qwen3-next",
+        lfm3: "hf-lfm3",
+        granite4: "hf-granite4",
+        llama_in_four_bits: "hf-llama-nf4",
+        dora: "hf-lora-dora",
+        lora_on_embeddings: "hf-lora-embeddings",
+        lora_on_all_of_a_moe: "hf-lora-all-linear-moe",
+    }
+    on_the_cpu {
+        qwen2: "hf-qwen2",
+        qwen3: "hf-qwen3",
+        nanogpt: "nanogpt-char",
+        nanogpt_compiled_with_biases: "nanogpt-char-compiled-bias",
+        first_nanochat: "nanochat-2025-10",
+        nanochat_with_windows: "nanochat-2026-01-11",
+        nanochat_with_value_embeddings: "nanochat-2026-01-18",
+        nanochat_with_narrow_gates: "nanochat-2026-03-09",
+        mistral: "hf-mistral",
+        gemma3: "hf-gemma3",
+        smollm3: "hf-smollm3",
+        qwen3_moe: "hf-qwen3-moe",
+        qwen3_vl: "hf-qwen3-vl",
+        gemma4_unified: "hf-gemma4-unified",
+        mixtral: "hf-mixtral",
+        glm4_moe: "hf-glm4-moe",
+        glm4_moe_lite: "hf-glm4-moe-lite",
+        olmo3: "hf-olmo3",
+        qwen3_5: "hf-qwen3-5",
+        qwen3_5_moe: "hf-qwen3-5-moe",
+        lfm2: "hf-lfm2",
+        nemotron_h: "hf-nemotron-h",
+        lora: "hf-lora",
+        lora_on_a_wrapped_hybrid: "hf-lora-qwen3-5",
+        lora_on_experts: "hf-lora-experts",
+        lora_with_trainable_tokens: "hf-lora-tokens",
+        lightning: "lightning",
+        distributed_checkpoint: "torch-dcp",
+    }
 }
 
 #[test]
