@@ -74,6 +74,13 @@ impl SetRecipes {
         self.quantised_base(facts).map_or_else(|| key.to_owned(), |base| digest(&(key, base)))
     }
 
+    /// Names the settings that change what a checkpoint's files compute. None if there are none.
+    pub fn model_key(&self, facts: &Facts) -> Option<String> {
+        let base = self.quantised_base(facts);
+        let is_as_saved = base.is_none() && self.model == serde_json::json!([[null, null, null], null]);
+        (!is_as_saved).then(|| digest(&(&self.model, base)))
+    }
+
     fn quantised_base(&self, facts: &Facts) -> Option<QuantisedBase> {
         self.base_quantisation.given(facts.quantised_base.as_ref()).filter(|_| facts.adapter)
     }

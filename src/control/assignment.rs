@@ -74,10 +74,11 @@ pub fn assign(
     }
     let is_for_depth = matches!(urgency, Urgency::Confirm | Urgency::Tie);
     let shows_generations = !checkpoint.superseded && !history.run.displaced && !is_for_depth;
-    if let Some(mut sheet) =
-        wanted.sheet.clone().filter(|_| shows_generations && checkpoint.sheet_key != wanted.sheet_key)
-    {
-        written = records.generations(id)?;
+    let sheet_key = wanted.generations_key(&history.run.facts);
+    if let Some(mut sheet) = wanted.sheet.clone().filter(|_| shows_generations && checkpoint.sheet_key != sheet_key) {
+        if checkpoint.sheet_key.as_ref().is_none_or(|key| wanted.has_model_of(key, &history.run.facts)) {
+            written = records.generations(id)?;
+        }
         sheet.done = written.iter().map(|(protocol, _)| protocol.clone()).collect();
         sheet.drafts = run.working.drafts.get(&id).cloned().unwrap_or_default();
         work.push(Work::Sheet(sheet));
@@ -106,7 +107,7 @@ pub fn assign(
     let mut job = Job::new(model, purpose, settings, train, work);
     job.references = references;
     job.staging = (mode == Mode::Watch).then(|| staging(run, id, urgency, claim.is_some(), now));
-    Ok(Assignment { job, urgency, source, sets, sheet_key: wanted.sheet_key.clone(), written })
+    Ok(Assignment { job, urgency, source, sets, sheet_key, written })
 }
 
 /// What a reference model has scored of the pairs that are filed under this recipe.

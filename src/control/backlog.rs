@@ -91,7 +91,7 @@ pub fn need(
         (!is_whole && is_kept_former_best).then_some(if lacks_loss { Need::FormerLoss } else { Need::Deeper })?
     } else if lacks_loss {
         Need::Loss
-    } else if wanted.sheet_key.is_some() && checkpoint.sheet_key != wanted.sheet_key {
+    } else if wanted.sheet_key.is_some() && checkpoint.sheet_key != wanted.generations_key(&history.run.facts) {
         Need::Sheet
     } else if is_touched {
         Need::Check

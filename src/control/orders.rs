@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::config::{RunConfig, SetRecipes};
 use crate::fault::Fault;
 use crate::job::{Sheet, TaskOrder};
+use crate::record::Facts;
 
 /// One entry of the config, which may stand for several folders.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +33,22 @@ pub struct Prepared {
     /// Changes with the sheet and with how it is run.
     pub sheet_key: Option<String>,
     pub tasks: Vec<TaskOrder>,
+}
+
+impl Prepared {
+    /// What a checkpoint's generations are filed under in a run with these facts: the sheet, and any model settings.
+    pub fn generations_key(&self, facts: &Facts) -> Option<String> {
+        let sheet = self.sheet_key.as_ref()?;
+        Some(match self.sets.model_key(facts) {
+            Some(model) => format!("{sheet}/{model}"),
+            None => sheet.clone(),
+        })
+    }
+
+    /// Whether generations that were filed under `key` came from the model as it is now set up.
+    pub fn has_model_of(&self, key: &str, facts: &Facts) -> bool {
+        key.split_once('/').map(|(_, model)| model) == self.sets.model_key(facts).as_deref()
+    }
 }
 
 impl Orders {

@@ -21,6 +21,7 @@ mod stall;
 mod subject;
 mod tasks;
 mod texts;
+mod trained_config;
 pub mod worker;
 
 use std::sync::Mutex;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
+use super::trained_config;
 use crate::config::{BaseQuantisation, Settings};
 use crate::family::{self, Lora, Source, Spec};
 use crate::fault::fault;
@@ -54,9 +55,18 @@ impl Subject {
                 None => config = given,
             }
         }
+        if base.is_some() && config_file.is_none() && settings.scorer.is_none() {
+            let folders = checkpoint.tokenizer_places.iter().map(PathBuf::as_path).chain([origin]);
+            trained_config::refuse_if_changed(&config, folders)?;
+        }
         let under_adapter =
             base.as_ref().or((part == ModelPart::Planned && settings.base.is_some()).then_some(&checkpoint));
         let saved_quantised = under_adapter.and_then(|model| weights::quantisation_of(&weights::open(model).ok()?));
+        if under_adapter.is_none() && settings.base_quantisation.given(None).is_some() {
+            notes.push(
+                "This is no adapter, so base_quantisation does not apply, and it is scored as it was saved.".into(),
+            );
+        }
         // A model that is saved quantised is loaded as it is, whatever its trainer asks for.
         let base_quantisation = match under_adapter {
             Some(_) if saved_quantised.is_none() => settings.base_quantisation,

@@ -143,6 +143,10 @@ pub fn spec(format: Format, config: Value, mut source: Source) -> Result<Spec> {
     if let Some(lora) = &source.lora {
         lora.refuse_unimplemented(source.tensors.values().any(Stored::is_quantised))?;
     }
+    let doubt = match source.lora {
+        Some(_) => "check that --base is the model that the adapter was trained on; if it is,",
+        None => "if the model really is like this,",
+    };
     let built = match format {
         Format::NanoGpt => gpt2::nanogpt(&config, source),
         Format::Nanochat => nanochat::build(&config, source),
@@ -150,11 +154,7 @@ pub fn spec(format: Format, config: Value, mut source: Source) -> Result<Spec> {
     };
     built.map_err(|error| match error.downcast_ref::<crate::fault::Fault>() {
         Some(found) if found.cause == crate::fault::Cause::Unsupported && found.advice.is_none() => {
-            fault!(
-                Unsupported,
-                "{found}",
-                advice = "if the model really is like this, run it through your own `scorer` (docs/scorer.md)"
-            )
+            fault!(Unsupported, "{found}", advice = "{doubt} run it through your own `scorer` (docs/scorer.md)")
         }
         _ => error,
     })

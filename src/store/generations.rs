@@ -47,7 +47,7 @@ impl Store {
         })
     }
 
-    /// Makes these prompts the run's sheet, and adds the new continuations.
+    /// Makes these prompts the run's sheet, and adds the new continuations, in place of any by another model.
     pub(super) fn add_generations(
         &self,
         run: RunId,
@@ -95,7 +95,7 @@ impl Store {
                     one.copied_gap.map(Json)
                 ];
                 self.execute(
-                    "INSERT OR IGNORE INTO generations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    "INSERT OR REPLACE INTO generations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                     values,
                 )?;
             }

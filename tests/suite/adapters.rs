@@ -180,3 +180,41 @@ fn an_adapter_that_contradicts_its_config_is_refused_by_name() {
     let scene = edited("hf-lora-dora", json!({"use_dora": false}));
     scene.run("eval adapter --base @hf-qwen3").refused(1, &["lora_magnitude_vector has no place"]);
 }
+
+#[test]
+fn generations_follow_a_change_of_the_base() {
+    let scene = Scene::new();
+    copy(fixture("hf-lora"), scene.path("out/checkpoint-50"));
+    let rest = "out --base @hf-qwen3 --prompts @prompts.txt --max-new-tokens 24 --ignore-eos";
+    let mut seen = Vec::new();
+    for quantisation in ["fp4", "none"] {
+        let arguments = format!("{rest} --base-quantisation {quantisation}");
+        scene.once(&format!("{arguments} --val val.jsonl"));
+        let (stored, fresh) = (scene.json("samples"), scene.json(&format!("eval {arguments}")));
+        for (prompt, wanted) in stored["prompts"].as_array().unwrap().iter().zip(fresh["samples"].as_array().unwrap()) {
+            assert_eq!(prompt["samples"].as_array().unwrap().last().unwrap()["token_ids"], wanted["token_ids"]);
+        }
+        seen.push(fresh["samples"].clone());
+    }
+    assert_ne!(seen[0], seen[1]);
+}
+
+#[test]
+fn a_base_that_is_deeper_or_set_up_otherwise_than_in_training_is_refused() {
+    let (scene, eval) = (Scene::new(), "eval out --val val.jsonl --prompts none --base");
+    copy(fixture("hf-lora-experts"), scene.path("out/checkpoint-50"));
+    copy(fixture("hf-qwen3-moe/config.json"), scene.path("out/config.json"));
+    scene.run(&format!("{eval} @hf-qwen3-moe")).ok();
+    edit_json(scene.path("out/config.json"), |config| config["num_experts_per_tok"] = json!(4));
+    scene.run(&format!("{eval} @hf-qwen3-moe")).refused(1, &["num_experts_per_tok is 2", "but 4", "--model-config"]);
+    scene.run(&format!("{eval} @hf-qwen3-moe --model-config out/config.json")).ok();
+
+    let scene = Scene::new();
+    copy(fixture("hf-lora"), scene.path("out/checkpoint-50"));
+    edit_tensors(scene.path("out/checkpoint-50/adapter_model.safetensors"), |tensors| {
+        tensors.retain(|tensor| tensor.0.contains("layers.0."));
+    });
+    scene.run(&format!("{eval} @hf-qwen3")).refused(1, &["adapter is for 1 layers", "--base"]);
+    edit_json(scene.path("out/checkpoint-50/adapter_config.json"), |config| config["layers_to_transform"] = json!([0]));
+    scene.run(&format!("{eval} @hf-qwen3")).ok();
+}

@@ -213,7 +213,7 @@ fn a_model_that_would_give_a_wrong_number_is_refused_by_name() {
     refusal(&config("rope_parameters", json!({"rope_type": "warp", "rope_theta": 1e4})), &["rope_type is warp"]);
     refusal(&config("quantization_config", json!({"bits": 4})), &["quantised"]);
     refusal(&config("num_hidden_layers", json!(1)), &["tensor layers.1."]);
-    refusal(&config("intermediate_size", json!(70)), &["down_proj", "[32, 70]"]);
+    refusal(&config("intermediate_size", json!(70)), &["gate_proj", "[70, 32]"]);
     refusal(
         &|model| {
             edit_tensors(model.join("model.safetensors"), |tensors| {

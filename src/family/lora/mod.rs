@@ -13,7 +13,7 @@ use serde_json::Value;
 pub(super) use stacks::Stack;
 
 use super::claims::checked;
-use super::names::{is_unused_on_text, renamed};
+use super::names::{in_layer, is_unused_on_text, renamed};
 use super::spec::{Adapter, Factor, Magnitudes, Recent};
 use crate::fault::{fault, refuse};
 use crate::weights::{Stored, Tensors};
@@ -158,7 +158,10 @@ impl Lora {
         outputs: usize,
         transposed: bool,
     ) -> Result<Option<Adapter>> {
-        let Some(pair) = self.pair(module, "lora_A.weight", "lora_B.weight")? else { return Ok(None) };
+        let Some(pair) = self.pair(module, "lora_A.weight", "lora_B.weight")? else {
+            self.refuse_if_too_deep(module)?;
+            return Ok(None);
+        };
         let parameter = format!("{}.weight", names::module_of(&pair.name));
         if !self.settings.targets_parameter(&parameter) {
             return self.of_module(module, pair, inputs, outputs).map(Some);
@@ -169,6 +172,19 @@ impl Lora {
         } else {
             self.low_rank(&parameter, pair, inputs, outputs)?
         }))
+    }
+
+    /// A targeted module in a layer past the adapter's last means a base with more layers than it was trained on.
+    fn refuse_if_too_deep(&self, module: &str) -> Result<()> {
+        let Some((layer, within)) = in_layer(module) else { return Ok(()) };
+        if !self.settings.targets_in_every_layer(within) || !self.has_module(&format!("layers.0.{within}")) {
+            return Ok(());
+        }
+        let depth = self.tensors.keys().filter_map(|name| Some(in_layer(name)?.0 + 1)).max().unwrap_or(0);
+        if layer >= depth {
+            refuse!(Unsupported, "the adapter is for {depth} layers, and its base has more");
+        }
+        Ok(())
     }
 
     /// The update to a table, as to a linear map whose inputs are its rows.

@@ -87,6 +87,14 @@ impl Settings {
         Ok((alpha / divisor) as f32)
     }
 
+    /// Whether `target_modules` has this module by its last name alone, with nothing to narrow that.
+    pub fn targets_in_every_layer(&self, module: &str) -> bool {
+        let config = &self.config.0;
+        let last_name = module.rsplit('.').next().unwrap_or(module);
+        let is_listed = config["target_modules"].as_array().is_some_and(|all| all.iter().any(|one| one == last_name));
+        is_listed && config["layers_to_transform"].is_null() && config["exclude_modules"].is_null()
+    }
+
     pub fn targets_parameter(&self, path: &str) -> bool {
         let targets = self.config.0["target_parameters"].as_array().into_iter().flatten();
         let dotted = format!(".{path}");
