@@ -26,7 +26,9 @@ def mistral(d):
 
 
 def mixtral(d):
-    return mistral(d) | d.mostly(num_local_experts=d.one(3, 5), num_experts_per_tok=d.randint(1, 3))
+    made = mistral(d) | d.mostly(num_local_experts=d.one(3, 5), num_experts_per_tok=d.randint(1, 3))
+    # transformers cannot scale its rotary without this key.
+    return made | {"head_dim": made.get("head_dim") or d.width}
 
 
 def ministral3(d):
