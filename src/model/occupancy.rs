@@ -84,7 +84,7 @@ fn drm_clients(proc: &Path, address: &str) -> Option<usize> {
                     |key: &str| about.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
                 if field("drm-pdev:") == Some(address) {
                     reported = true;
-                    computes |= ["drm-backend-compute:", "drm-cycles-ccs:"]
+                    computes |= ["drm-engine-compute:", "drm-cycles-ccs:"]
                         .iter()
                         .any(|key| field(key).is_some_and(|used| used != "0"));
                 }
@@ -110,11 +110,11 @@ mod tests {
             std::os::unix::fs::symlink("/dev/dri/renderD128", process.join("fd/5")).unwrap();
             std::fs::write(process.join("fdinfo/5"), about).unwrap();
         };
-        client(4_000_001, "drm-pdev:\t0000:04:00.0\ndrm-backend-compute:\t900 ns\n");
+        client(4_000_001, "drm-pdev:\t0000:04:00.0\ndrm-engine-compute:\t900 ns\n");
         assert_eq!(drm_clients(proc.path(), "0000:03:00.0"), None);
-        client(4_000_002, "drm-pdev:\t0000:03:00.0\ndrm-backend-gfx:\t700 ns\ndrm-backend-compute:\t0 ns\n");
+        client(4_000_002, "drm-pdev:\t0000:03:00.0\ndrm-engine-gfx:\t700 ns\ndrm-engine-compute:\t0 ns\n");
         assert_eq!(drm_clients(proc.path(), "0000:03:00.0"), Some(0));
-        client(4_000_003, "drm-pdev:\t0000:03:00.0\ndrm-backend-compute:\t900 ns\n");
+        client(4_000_003, "drm-pdev:\t0000:03:00.0\ndrm-engine-compute:\t900 ns\n");
         assert_eq!(drm_clients(proc.path(), "0000:03:00.0"), Some(1));
     }
 }
