@@ -45,6 +45,11 @@ pub fn stacked(mut tensors: Vec<Tensor<2>>) -> Tensor<2> {
     if tensors.len() == 1 { tensors.remove(0) } else { Tensor::cat(tensors, 0) }
 }
 
+/// The columns of all, in order. One alone is not copied.
+pub fn side_by_side(mut tensors: Vec<Tensor<2>>) -> Tensor<2> {
+    if tensors.len() == 1 { tensors.remove(0) } else { Tensor::cat(tensors, 1) }
+}
+
 /// Some drivers' tanh overflows to NaN on large inputs, and in f32 it is ±1 well before this bound.
 pub fn soft_capped<const D: usize>(x: Tensor<D>, cap: f32) -> Tensor<D> {
     let scaled = x / cap;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use burn::tensor::{Int, Tensor};
 
-use super::backend::Backend;
+use super::backend::{Backend, side_by_side};
 use crate::weights::{CodedRows, Dtype};
 
 /// Weights that are widened at once.
@@ -66,8 +66,7 @@ impl Coded {
     }
 
     pub fn multiply(&self, x: Tensor<2>) -> Tensor<2> {
-        let mut products: Vec<_> = self.blocks.iter().map(|block| x.clone().matmul(self.widen(block))).collect();
-        if products.len() == 1 { products.remove(0) } else { Tensor::cat(products, 1) }
+        side_by_side(self.blocks.iter().map(|block| x.clone().matmul(self.widen(block))).collect())
     }
 
     /// As `[inputs, outputs]`.

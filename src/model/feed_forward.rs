@@ -3,7 +3,7 @@
 use anyhow::Result;
 use burn::tensor::{IndexingUpdateOp, Tensor};
 
-use super::backend::{Backend, Precision, stacked, to_host};
+use super::backend::{Backend, stacked, to_host};
 use super::cpu::{Rows, rowwise};
 use super::params::Weights;
 use super::routing::{Assignment, Routing};
@@ -41,7 +41,6 @@ pub struct Mixture<'a> {
     pub spec: &'a Experts,
     /// The layer's own.
     pub weights: Weights<'a>,
-    pub precision: Precision,
 }
 
 impl Mixture<'_> {
@@ -88,8 +87,9 @@ impl Mixture<'_> {
             let outputs = model.backend.each(&busy[run.clone()], |&(expert, own)| {
                 let spec = &self.spec.each[expert];
                 let params = model.params(first_part + expert, &spec.part)?;
-                let some =
-                    |tokens| mlp(params.at(self.precision), spec.mlp, model.backend.rows(x.clone(), Some(tokens)));
+                let some = |tokens| {
+                    mlp(params.at(self.weights.precision), spec.mlp, model.backend.rows(x.clone(), Some(tokens)))
+                };
                 Ok(stacked(own.tokens.chunks(limit).map(some).collect()))
             })?;
             sum.add(&model.backend, busy[run].iter().map(|(_, own)| *own).zip(outputs));

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use burn::tensor::Tensor;
 
-use super::backend::{Angles, Precision, stacked};
+use super::backend::{Angles, stacked};
 use super::embedding::Carried;
 use super::feed_forward::{Mixture, unrouted};
 use super::mixer::{self, Block, State, States};
@@ -30,7 +30,6 @@ pub struct LoadedLayer<'a> {
     pub model: &'a Model,
     pub index: usize,
     pub weights: Weights<'a>,
-    pub precision: Precision,
 }
 
 impl LoadedLayer<'_> {
@@ -50,8 +49,7 @@ impl LoadedLayer<'_> {
         for flow in flows.iter_mut() {
             self.mix(flow)?;
         }
-        let Self { model, index: layer, weights, precision } = *self;
-        let mixture = Mixture { model, layer, spec: experts, weights, precision };
+        let mixture = Mixture { model: self.model, layer: self.index, spec: experts, weights: self.weights };
         let routed = mixture.forward(stacked(flows.iter().map(|flow| flow.x.clone()).collect()))?;
         let mut top = 0;
         for flow in flows {

@@ -126,7 +126,7 @@ impl Model {
         }
         for (index, layer) in spec.layers.iter().enumerate() {
             let params = self.params(1 + index, &layer.part)?;
-            LoadedLayer { model: self, index, weights: params.at(precision), precision }.forward(&mut flows, tick)?;
+            LoadedLayer { model: self, index, weights: params.at(precision) }.forward(&mut flows, tick)?;
         }
         if let Some(Cache(states)) = cache {
             *states = std::mem::take(&mut flows[0].states);

@@ -44,7 +44,7 @@ impl Params {
 #[derive(Clone, Copy)]
 pub struct Weights<'a> {
     params: &'a Params,
-    precision: Precision,
+    pub precision: Precision,
 }
 
 impl<'a> Weights<'a> {
@@ -109,9 +109,12 @@ impl Projections<'_> {
     pub fn get(&mut self, columns: Columns) -> Tensor<2> {
         let all = match self.computed.iter().find(|(id, _)| *id == columns.dense) {
             Some((_, all)) => all.clone(),
-            None => self.weights.dense(columns.dense, self.x.clone()),
+            None => {
+                let all = self.weights.dense(columns.dense, self.x.clone());
+                self.computed.push((columns.dense, all.clone()));
+                all
+            }
         };
-        self.computed.push((columns.dense, all.clone()));
         self.weights.backend().columns(all, columns.groups, columns.start..columns.start + columns.width)
     }
 }

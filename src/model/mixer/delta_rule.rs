@@ -5,6 +5,7 @@ use burn::tensor::{Tensor, activation};
 
 use super::{Block, Cost, Mix, States};
 use crate::family::spec::{Convolution, DeltaRule, Recurrence};
+use crate::model::backend::side_by_side;
 use crate::model::cpu;
 use crate::model::recurrence::convolve::{Filter, Recent};
 use crate::model::recurrence::scan::Inputs;
@@ -14,8 +15,7 @@ impl Mix for DeltaRule {
     fn forward(&self, block: &Block, x: Tensor<2>, states: &mut States) -> Result<Tensor<2>> {
         let (weights, spans, heads) = (block.weights, &block.batch.spans, &self.recurrence);
         let mut projections = weights.projections(x);
-        let mut parts: Vec<_> = self.convolved.iter().map(|&columns| projections.get(columns)).collect();
-        let together = if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 1) };
+        let together = side_by_side(self.convolved.iter().map(|&columns| projections.get(columns)).collect());
         let recent = states.are_kept.then_some(&mut states.own.recent);
         let convolved = weights.backend().convolve(Filter::of(weights, &self.convolution), spans, together, recent);
 
